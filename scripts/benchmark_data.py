@@ -16,8 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 from pathlib import Path
 
+from zeropoint.data import load_examples
 from zeropoint.hub.source import open_source
-from zeropoint.text.data import load_examples
 from zeropoint.text.tokenizer_files import load_tokenizer
 
 

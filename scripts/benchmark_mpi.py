@@ -15,26 +15,26 @@ from benchmarks.harness import Result
 
 from zeropoint import ZeroPoint, optim
 from zeropoint.base.notices import size_text
-from zeropoint.base.ranks import ALONE, Ranks, world
 from zeropoint.base.threads import using_threads
-from zeropoint.models.next_token import NextToken
+from zeropoint.distributed.group import ALONE, ProcessGroup, world
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
 from zeropoint.training.memory import piece_length
-from zeropoint.training.workers import Outcome
+from zeropoint.training.objectives.next_token import NextToken
+from zeropoint.training.workers import LossOutput
 
 LENGTH = 256
 MACHINES = (2, 4, 8, 16, 32, 64)
 GIGABITS = (1, 10)
 
 
-def new_loop(model: ZeroPoint, batch: int, ranks: Ranks) -> Loop:
+def new_loop(model: ZeroPoint, batch: int, ranks: ProcessGroup) -> Loop:
     """Forward, backward, clipping and AdamW, on `batch` rows of random ids over all ranks."""
     ids = workloads.random_ids(batch, LENGTH, model.config["vocab_size"])
 
-    def objective(rows: np.ndarray) -> Outcome:
+    def objective(rows: np.ndarray) -> LossOutput:
         targets = len(rows) * (LENGTH - 1)
-        return Outcome(model.loss(ids[rows]) * targets, targets)
+        return LossOutput(model.loss(ids[rows]) * targets, targets)
 
     most = piece_length(NextToken(model, []).token_bytes)
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)
@@ -61,7 +61,7 @@ def state_bytes(loop: Loop) -> int:
     return sum(array.nbytes for state in states for array in state.values())
 
 
-def speed(ranks: Ranks, repeats: int) -> list[list[Any]]:
+def speed(ranks: ProcessGroup, repeats: int) -> list[list[Any]]:
     """One rank against all, in turns, on the width-256 model."""
     config, batch, size = workloads.small_llama(256, 4096), 8, ranks.size
     setups = [(ALONE, 1), (ranks, 1), (ALONE, size)]

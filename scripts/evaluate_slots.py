@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 from benchmarks.harness import peak_bytes
 
-from zeropoint import ZeroPoint, no_grad, optim
+from zeropoint import ZeroPoint, conversion, no_grad, optim
 from zeropoint import functional as F
 from zeropoint.audit import converted
 from zeropoint.audit.passkeys import fork, read
-from zeropoint.models import conversion
 from zeropoint.models.cache import Cache
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
-from zeropoint.training.workers import Outcome
+from zeropoint.training.workers import LossOutput
 
 STREAM = 32768
 STRETCH = 1024  # tokens of a stream that are scored together
@@ -110,8 +109,8 @@ def recall() -> None:
 def train_recall(model: ZeroPoint, seed: int, steps: int) -> None:
     ids, labels = recall_examples(np.random.default_rng(seed), 32 * steps)
 
-    def objective(rows: np.ndarray) -> Outcome:
-        return Outcome(model.loss(ids[rows], labels[rows]) * len(rows), len(rows))
+    def objective(rows: np.ndarray) -> LossOutput:
+        return LossOutput(model.loss(ids[rows], labels[rows]) * len(rows), len(rows))
 
     batches = RowBatches(np.full(len(ids), 128), 32, None, 4096)
     updater = optim.Updater(optim.AdamW(model.parameters(), lr=3e-3), clip_norm=1.0)

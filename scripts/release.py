@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from zeropoint import ZeroPointError
+from zeropoint.api import checkpoint
+from zeropoint.conversion import assemble
 from zeropoint.hub.folders import staged
 from zeropoint.hub.layout import CARD, checkpoint_files
 from zeropoint.hub.push import check_push, push_folder
-from zeropoint.models import checkpoint
-from zeropoint.models.conversion import assemble
 
 REFERENCE = Path(__file__).resolve().parents[1] / "model_cards" / "ZeroPoint"
 

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from tests.models.bert import samples
 from tests.tiny import PAIRS, tiny_model, write_rows
 from zeropoint import ZeroPoint
+from zeropoint.api import presets
 from zeropoint.cli.commands import zeropoint
-from zeropoint.models import presets
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

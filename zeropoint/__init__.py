@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from zeropoint.base import ranks as _ranks  # noqa: F401 (it ends an MPI job after an early error)
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.version import __version__
+from zeropoint.distributed import group as _group  # noqa: F401 (ends an MPI job on an early error)
 
 if TYPE_CHECKING:
     from zeropoint import audit, functional, nn, optim
+    from zeropoint.api.bert import Bert
+    from zeropoint.api.ddpm import DDPM
+    from zeropoint.api.language_model import ZeroPoint
     from zeropoint.autograd import Tensor, check_gradients, no_grad
     from zeropoint.autograd.value import Value
-    from zeropoint.engine.arrays import pad_sequences
-    from zeropoint.engine.callbacks import Checkpoint, EarlyStopping
-    from zeropoint.engine.dataloader import Dataloader
-    from zeropoint.engine.model import Model
-    from zeropoint.engine.sequential import Sequential
-    from zeropoint.models.bert.model import Bert
-    from zeropoint.models.diffusion.ddpm import DDPM
-    from zeropoint.models.language_model import ZeroPoint
+    from zeropoint.keras.arrays import pad_sequences
+    from zeropoint.keras.callbacks import Checkpoint, EarlyStopping
+    from zeropoint.keras.dataloader import Dataloader
+    from zeropoint.keras.model import Model
+    from zeropoint.keras.sequential import Sequential
     from zeropoint.text.new_tokenizer import train_tokenizer
     from zeropoint.training.loop import Callback
     from zeropoint.training.state import load_optimizer
@@ -26,21 +26,21 @@ if TYPE_CHECKING:
 # These load on first use, so that a program waits only for what it needs.
 _PACKAGES = ("audit", "functional", "nn", "optim")
 _HOMES = {
-    "Bert": "models.bert.model",
+    "Bert": "api.bert",
     "Callback": "training.loop",
-    "Checkpoint": "engine.callbacks",
-    "DDPM": "models.diffusion.ddpm",
-    "Dataloader": "engine.dataloader",
-    "EarlyStopping": "engine.callbacks",
-    "Model": "engine.model",
-    "Sequential": "engine.sequential",
+    "Checkpoint": "keras.callbacks",
+    "DDPM": "api.ddpm",
+    "Dataloader": "keras.dataloader",
+    "EarlyStopping": "keras.callbacks",
+    "Model": "keras.model",
+    "Sequential": "keras.sequential",
     "Tensor": "autograd",
     "Value": "autograd.value",
-    "ZeroPoint": "models.language_model",
+    "ZeroPoint": "api.language_model",
     "check_gradients": "autograd",
     "load_optimizer": "training.state",
     "no_grad": "autograd",
-    "pad_sequences": "engine.arrays",
+    "pad_sequences": "keras.arrays",
     "train_tokenizer": "text.new_tokenizer",
 }
 

@@ -6,7 +6,7 @@ from benchmarks.harness import Contender, rate
 from benchmarks.report import Row, versus
 from benchmarks.sections import Bench
 from zeropoint import Bert
-from zeropoint.text.data.labelled import read_row_texts
+from zeropoint.data.labelled import read_row_texts
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZES = (32, 128)  # The peer gets both, and the faster counts.

@@ -7,9 +7,9 @@ import numpy as np
 
 from benchmarks.harness import Contender, race, rate
 from zeropoint import ZeroPoint
+from zeropoint.api.checkpoint import init_empty
 from zeropoint.base.settings import Settings
-from zeropoint.kernels.products import linear
-from zeropoint.models.checkpoint import outline
+from zeropoint.kernels.numpy.matmul import linear
 
 
 def product() -> Callable[[], float]:
@@ -55,7 +55,7 @@ def training(config: dict[str, Any], keys: float, frozen: bool = False) -> Work:
 
 def _matrices(config: dict[str, Any]) -> tuple[int, int]:
     """The weights in the layers, and in the output layer."""
-    model = outline(ZeroPoint, Settings(config, "The config"), None)
+    model = init_empty(ZeroPoint, Settings(config, "The config"), None)
     in_layers = sum(p.size for layer in model.model.layers for p in layer.parameters())
     return in_layers, model.lm_head.weight.size
 

@@ -9,13 +9,13 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.harness import rate
 from zeropoint import ZeroPoint, no_grad, optim
-from zeropoint.models.next_token import NextToken
-from zeropoint.text.generation import Generation
-from zeropoint.text.sampling import Options
+from zeropoint.inference.generation import Generation
+from zeropoint.inference.sampling import Options
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
 from zeropoint.training.memory import piece_length
-from zeropoint.training.workers import Outcome
+from zeropoint.training.objectives.next_token import NextToken
+from zeropoint.training.workers import LossOutput
 
 Measure = Callable[[], float]
 
@@ -58,9 +58,9 @@ def train(
         model.add_adapter(**workloads.LORA)
     ids = workloads.random_ids(batch, length, model.config["vocab_size"])
 
-    def objective(rows: np.ndarray) -> Outcome:
+    def objective(rows: np.ndarray) -> LossOutput:
         targets = len(rows) * (length - 1)
-        return Outcome(model.loss(ids[rows]) * targets, targets)
+        return LossOutput(model.loss(ids[rows]) * targets, targets)
 
     most = piece_length(NextToken(model, []).token_bytes)
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)

@@ -6,11 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from zeropoint import ZeroPoint, audit, train_tokenizer
+from zeropoint import ZeroPoint, audit, conversion, train_tokenizer
 from zeropoint.audit import arms, converted, plan
-from zeropoint.models import conversion
+from zeropoint.conversion.assembly import fitted_parameters, slot_settings
 from zeropoint.models.architectures import llama
-from zeropoint.models.conversion.assembly import fitted_parameters, slot_settings
 
 CONFIG = plan.FULL.recall.config | {"hidden_size": 32, "num_attention_heads": 1}
 CONFIG |= {"num_hidden_layers": 1, "num_slots": 8, "block_size": 4}

@@ -8,8 +8,8 @@ import pytest
 from tests.hub.samples import snapshot
 from tests.tiny import PAIRS, change_json, tiny_model
 from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, ZeroPointError, load_optimizer, nn
+from zeropoint.conversion.assembly import assemble
 from zeropoint.hub.push import push_folder
-from zeropoint.models.conversion.assembly import assemble
 
 BERT = Path(__file__).parents[1] / "models/bert/references/labels"
 UPGRADE = "format 2, and this release of ZeroPoint reads formats up to 1. Upgrade"

@@ -7,9 +7,9 @@ import pytest
 
 from tests.tiny import change_json
 from zeropoint import Model, Sequential, ZeroPoint, ZeroPointError, nn
-from zeropoint.engine import effort
+from zeropoint.data.loading import read_texts
+from zeropoint.keras import effort
 from zeropoint.text.chat_template import render_chat_template
-from zeropoint.text.data.loading import read_texts
 
 DEEP = "[" * 65 + "]" * 65
 SHARDS = {f"w{n}": f"{n}.safetensors" for n in range(10_001)}

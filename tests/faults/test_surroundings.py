@@ -43,7 +43,7 @@ def add_one(x):
 @pytest.fixture
 def jit(tmp_path, monkeypatch):
     numba = pytest.importorskip("numba")
-    from zeropoint.kernels.compiled import jit
+    from zeropoint.kernels.numba import jit
 
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     return jit

@@ -14,10 +14,10 @@ import click
 import zeropoint
 from zeropoint import nn
 from zeropoint.cli.commands import zeropoint as group
+from zeropoint.inference.sampling import Keywords
 from zeropoint.models.architectures import model_types
 from zeropoint.nn import activations
-from zeropoint.text.sampling import Keywords
-from zeropoint.training.recipe import Recipe
+from zeropoint.training.config import TrainConfig
 
 FILE = Path(__file__).with_name("surface.txt")
 _OPERATOR = re.compile(r"__(len|iter|getitem|array|float|neg|r?(add|sub|mul|truediv|pow))__")
@@ -99,7 +99,7 @@ def _of_choices():
         "metric": nn.metrics.BY_NAME,
         "model_type": model_types(),
         "keyword of generate": Keywords.__optional_keys__,
-        "keyword of finetune": [field.name for field in dataclasses.fields(Recipe)],
+        "keyword of finetune": [field.name for field in dataclasses.fields(TrainConfig)],
     }
     return [f"{kind}: {name}" for kind, names in choices.items() for name in names]
 

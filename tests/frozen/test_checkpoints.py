@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.frozen.uses import USES
+from zeropoint.api import checkpoint
 from zeropoint.hub.layout import FORMAT
-from zeropoint.models import checkpoint
 
 HERE = Path(__file__).parent
 EXPECTED = {

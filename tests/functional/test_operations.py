@@ -4,7 +4,7 @@ import pytest
 from zeropoint import Tensor, ZeroPointError, check_gradients
 from zeropoint import functional as F
 from zeropoint.functional import losses
-from zeropoint.functional.products import add_low_rank
+from zeropoint.functional.matmul import add_low_rank
 
 ANGLES = np.random.default_rng(1).uniform(0, 6, (2, 3, 2))
 TARGETS = np.array([[1, -100, 4], [0, 0, 2]])

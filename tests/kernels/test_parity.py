@@ -8,16 +8,16 @@ import pkgutil
 import numpy as np
 import pytest
 
-import zeropoint.kernels
+import zeropoint.kernels.numpy
 from zeropoint.base.threads import using_threads
-from zeropoint.kernels.dispatch import TWINNED, using_backend
-from zeropoint.kernels.images import max_pool, patches
-from zeropoint.kernels.slot_attention import Terms
-from zeropoint.kernels.slots import Entries, Layout
-from zeropoint.kernels.storage import DTYPES, hold_as
+from zeropoint.kernels.dispatch import DISPATCHED, using_backend
+from zeropoint.kernels.formats import DTYPES, quantize
+from zeropoint.kernels.numpy.images import max_pool, patches
+from zeropoint.kernels.numpy.slot_attention import Terms
+from zeropoint.kernels.numpy.slots import Entries, Layout
 
-for module in pkgutil.iter_modules(zeropoint.kernels.__path__):
-    importlib.import_module(f"zeropoint.kernels.{module.name}")
+for module in pkgutil.iter_modules(zeropoint.kernels.numpy.__path__):
+    importlib.import_module(f"zeropoint.kernels.numpy.{module.name}")
 
 rng = np.random.default_rng(0)
 BOTH = (False, True)
@@ -39,7 +39,7 @@ def linear_cases():
         (3, 20, 8),
     ]
     for (rows, width, outputs), dtype in itertools.product(sizes, DTYPES.values()):
-        weight = hold_as(normal(outputs, width) / 9, dtype)
+        weight = quantize(normal(outputs, width) / 9, dtype)
         yield normal(1, rows, width), weight, None, None
         yield normal(width, rows).T, weight, normal(outputs), normal(rows, outputs)
 
@@ -94,12 +94,12 @@ CASES = {
     "linear": linear_cases(),
     "add_product": [(normal(5, 70), 3, normal(5, 4), normal(n, 4).T) for n in (64, 7)],
     "linear_input_gradient": [
-        (normal(rows, outputs), hold_as(normal(outputs, width) / 9, dtype))
+        (normal(rows, outputs), quantize(normal(outputs, width) / 9, dtype))
         for rows, outputs, width in ((61, 592, 144), (1, 16, 16), (3, 9, 32))
         for dtype in DTYPES.values()
     ],
-    "widen_into": [
-        (normal(5, width), hold_as(normal(5, width), DTYPES[dtype]))
+    "dequantize_into": [
+        (normal(5, width), quantize(normal(5, width), DTYPES[dtype]))
         for width, dtype in itertools.product((16, 13), ("bfloat16", "int8"))
     ],
     "norm_project_rotate": [
@@ -107,7 +107,7 @@ CASES = {
             normal(2, time, 32),
             normal(32),
             1e-5,
-            hold_as(normal(40, 32) / 6, dtype),
+            quantize(normal(40, 32) / 6, dtype),
             bias,
             tuple(normal(2, 2, time, 3)),
             4,
@@ -125,7 +125,7 @@ CASES = {
             normal(32),
             1e-5,
             *(
-                hold_as(normal(*shape) / 8, DTYPES[dtype])
+                quantize(normal(*shape) / 8, DTYPES[dtype])
                 for shape in ((2 * hidden, 32), (32, hidden))
             ),
         )
@@ -170,7 +170,7 @@ def arrays_in(value):
     return [] if isinstance(value, Layout | None) else [np.asarray(value)]
 
 
-@pytest.mark.parametrize("name", TWINNED)
+@pytest.mark.parametrize("name", DISPATCHED)
 def test_twin_matches(name):
     pytest.importorskip("numba")
     cases = list(CASES[name])
@@ -180,7 +180,7 @@ def test_twin_matches(name):
         for backend in ("numpy", "numba"):
             own = copy.deepcopy(arguments)
             with using_backend(backend), using_threads(threads):
-                outcomes.append(arrays_in([TWINNED[name](*own), own]))
+                outcomes.append(arrays_in([DISPATCHED[name](*own), own]))
         for expected, found in zip(*outcomes, strict=True):
             assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
             np.testing.assert_allclose(found.astype("d"), expected.astype("d"), 2e-5, 2e-5)
@@ -189,10 +189,10 @@ def test_twin_matches(name):
 def test_nan_is_not_hidden(backend):
     logits = normal(1, 40)
     logits[0, 17] = np.nan
-    assert np.isnan(TWINNED["cross_entropy_in_place"](logits, np.array([3]))).all()
+    assert np.isnan(DISPATCHED["cross_entropy_in_place"](logits, np.array([3]))).all()
 
 
 def test_int8_is_within_half_a_step_and_keeps_zero_rows():
     matrix = normal(5, 40) * np.float32([[0], [1e-6], [1], [10], [1e4]])
-    error = abs(np.asarray(hold_as(matrix, DTYPES["int8"])) - matrix).max(axis=1)
+    error = abs(np.asarray(quantize(matrix, DTYPES["int8"])) - matrix).max(axis=1)
     assert (error <= abs(matrix).max(axis=1) / 253).all()

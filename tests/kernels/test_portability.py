@@ -10,7 +10,7 @@ numba = pytest.importorskip("numba")
 
 @pytest.fixture(scope="module")
 def program():
-    from zeropoint.kernels.compiled import lanes
+    from zeropoint.kernels.numba import simd as lanes
 
     # Without Numba's reference counting, whose code is particular to the host.
     @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from zeropoint.kernels.slots import AGE, COUNT, MASS, SPREAD, Entries, Layout, write
+from zeropoint.kernels.numpy.slots import AGE, COUNT, MASS, SPREAD, Entries, Layout, write
 
 
 def tokens(keys, masses=1.0):

@@ -86,7 +86,7 @@ FAULTS = {
     "between fits": ("world()\nassert RANK == 0, 'no file'\ndense().fit(X, Y)", "Rank 1 .*no file"),
     "an early exit": ("world()\nRANK and exit()\ndense().fit(X, Y)", "rank 1 is at the end"),
     "while the other is busy": (
-        "import time, zeropoint.base.mpi as mpi\nmpi.GRACE_SECONDS = 0.2\n"
+        "import time, zeropoint.distributed.mpi as mpi\nmpi.GRACE_SECONDS = 0.2\n"
         + FIT.format("1 / 0 if RANK else time.sleep(1000)", "0, 1"),
         "Rank 1 .*ZeroDivisionError",
     ),

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from zeropoint import Tensor, ZeroPointError, nn, no_grad
-from zeropoint.nn.linear import Joined, Linear
+from zeropoint.nn.linear import FusedLinear, Linear
 
 
 class Pair(nn.Module):
     def __init__(self):
         self.layers = [Linear(3, 2), Linear(3, 4)]
         self.tied = {"again": self.layers[0].weight}
-        self._both = Joined(*self.layers)
+        self._both = FusedLinear(*self.layers)
 
     def build(self, input_shape):
         self.add_weight("scale", input_shape[-1:], "ones")

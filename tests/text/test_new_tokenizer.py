@@ -2,8 +2,8 @@ import pytest
 
 from tests.text.small_tokenizers import CORPUS
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.data import read_texts
 from zeropoint.hub.source import open_source
-from zeropoint.text.data import read_texts
 from zeropoint.text.new_tokenizer import train_tokenizer
 from zeropoint.text.tokenizer_files import load_tokenizer
 

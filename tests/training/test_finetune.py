@@ -8,11 +8,11 @@ from tests.tiny import PAIRS, tiny_model, write_rows
 from zeropoint import Tensor, ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
-from zeropoint.models.task import score_data
 from zeropoint.training.batches import RowBatches
-from zeropoint.training.recipe import Recipe
+from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.task import score_data
 from zeropoint.training.run_folder import RunFolder
-from zeropoint.training.workers import Outcome, Workers
+from zeropoint.training.workers import LossOutput, Workers
 
 
 def trained(**settings):
@@ -61,7 +61,7 @@ def test_sums_do_not_depend_on_which_thread_ends_first():
 
     def objective(index):
         time.sleep(0.05 * (index == 0))
-        return Outcome(weight * terms[index], 0.25)
+        return LossOutput(weight * terms[index], 0.25)
 
     with using_threads(2), Workers() as workers:
         workers.differentiate(objective, {n: n for n in range(4)}, [weight], [0])
@@ -87,7 +87,7 @@ def test_evaluation_is_weighted_by_tokens():
     model, texts = tiny_model(), ["A row.", "A row that is a good deal longer.", "The third row."]
     scores = np.concatenate([model.score(text + "<|endoftext|>") for text in texts])
     for batch_size in (1, 2, 3):
-        results = score_data(model, texts, Recipe(batch_size=batch_size))
+        results = score_data(model, texts, TrainConfig(batch_size=batch_size))
         assert results["tokens"] == len(scores)
         assert results["loss"] == pytest.approx(-scores.mean(), rel=1e-5)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from zeropoint import Tensor
 from zeropoint.base.threads import using_threads
-from zeropoint.training.workers import Outcome, Workers
+from zeropoint.training.workers import LossOutput, Workers
 
 
 def test_a_piece_that_is_ready_first_is_added_in_its_turn():
@@ -16,7 +16,7 @@ def test_a_piece_that_is_ready_first_is_added_in_its_turn():
         if factor == 1:
             last_is_ready.set()
         last_is_ready.wait()
-        return Outcome((weight * factor).sum(), 1)
+        return LossOutput((weight * factor).sum(), 1)
 
     pieces = dict(enumerate([1e9, -1e9, 1]))  # In another order, the 1 is lost in rounding.
     with using_threads(3), Workers() as workers:

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit.corpus import digest
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.kernels.slots import Layout
-from zeropoint.models.conversion import equal_window, with_settings
-from zeropoint.models.language_model import ZeroPoint
+from zeropoint.conversion import equal_window, with_settings
+from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.mixers import Mixer
 from zeropoint.models.mixers.full import FullAttention
 from zeropoint.models.mixers.shift import Shifted

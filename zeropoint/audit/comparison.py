@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from zeropoint.api.language_model import ZeroPoint
+from zeropoint.api.presets import python_manual
 from zeropoint.audit import converted as third
 from zeropoint.audit import output, report
 from zeropoint.audit import plan as plans
@@ -18,11 +20,9 @@ from zeropoint.audit.results import Results
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.optional import is_installed
+from zeropoint.data import Data
+from zeropoint.data.documents import read_documents
 from zeropoint.hub.layout import checkpoint_files
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.models.presets import python_manual
-from zeropoint.text.data import Data
-from zeropoint.text.data.documents import read_documents
 from zeropoint.training.run_folder import RunFolder
 
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint import conversion
+from zeropoint.api.language_model import ZeroPoint
+from zeropoint.api.provenance import fingerprint
 from zeropoint.audit import arms, passkeys, probes
 from zeropoint.audit.corpus import digest, encode, stretches
 from zeropoint.audit.plan import Converted
 from zeropoint.audit.results import Results, Run
 from zeropoint.audit.scoring import by_position, token_losses
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.models import conversion
-from zeropoint.models.conversion.assembly import RECIPE
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.models.provenance import fingerprint
+from zeropoint.conversion.assembly import RECIPE
 from zeropoint.training.workers import Workers
 
 NAME, ORIGINAL = "converted", "original"

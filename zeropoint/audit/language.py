@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit import arms
 from zeropoint.audit.corpus import Corpus, digest, encode, stretches
 from zeropoint.audit.plan import Training
 from zeropoint.audit.scoring import POSITION_BINS, by_position, token_losses
 from zeropoint.audit.training import Labelled
-from zeropoint.models.language_model import ZeroPoint
 from zeropoint.text.new_tokenizer import train_tokenizer
 
 

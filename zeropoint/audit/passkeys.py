@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
+from zeropoint.inference.generation import PREFILL_CHUNK
 from zeropoint.models.cache import Cache
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.text.generation import PREFILL_CHUNK
 from zeropoint.text.tokenizer import Tokenizer
 
 # A sentence to hide, and the words that should call it back. A conversion never sees any of them.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit import arms
 from zeropoint.audit.scoring import token_losses
 from zeropoint.audit.training import Labelled, train
 from zeropoint.autograd import no_grad
-from zeropoint.kernels.slots import route
-from zeropoint.models.language_model import ZeroPoint
+from zeropoint.kernels.numpy.slots import route
 from zeropoint.models.mixers.slots import Slots
 
 _AS_LLAMA = {"rotary_fraction": 1, "slot_positions": True}

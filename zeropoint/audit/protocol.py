@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit import arms, probes
 from zeropoint.audit.plan import Training
 from zeropoint.audit.results import Results, Run
 from zeropoint.audit.training import RECIPE, Labelled, train
-from zeropoint.models.language_model import ZeroPoint
 from zeropoint.optim.updater import NotFinite
 
 _PROBED_POSITIONS = 24

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit.corpus import digest
 from zeropoint.audit.plan import RecallTraining
 from zeropoint.audit.scoring import token_hits, token_losses
 from zeropoint.audit.training import Labelled
 from zeropoint.functional.losses import IGNORED
-from zeropoint.models.language_model import ZeroPoint
 
 KEYS, VALUES, FILLER = range(64), range(64, 128), range(128, 160)
 _FIRST_PLACE = 8  # No pair is among the first tokens, which a sink would keep.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.autograd import Tensor
-from zeropoint.kernels.losses import cross_entropy_in_place
-from zeropoint.models.language_model import ZeroPoint
+from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.training.workers import Workers
 
 _TOKENS_AT_ONCE = 2048

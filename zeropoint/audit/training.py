@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit.corpus import digest
 from zeropoint.base.settings import Settings
 from zeropoint.functional.losses import IGNORED
-from zeropoint.models.language_model import ZeroPoint
 from zeropoint.training.batches import RowBatches
+from zeropoint.training.config import make_updater
 from zeropoint.training.loop import Callback, Loop, Row
-from zeropoint.training.recipe import make_updater
-from zeropoint.training.workers import Outcome
+from zeropoint.training.workers import LossOutput
 
 RECIPE = {"optimizer": "adamw", "weight_decay": 0.1, "schedule": "cosine"}
 _PIECE_TOKENS = 4096
@@ -44,10 +44,10 @@ def train(
     ids, labels = examples
     witness = _Witness(ids)
 
-    def objective(rows: np.ndarray) -> Outcome:
+    def objective(rows: np.ndarray) -> LossOutput:
         witness.rows.extend(rows.tolist())
         targets = int(np.count_nonzero(labels[rows, 1:] != IGNORED))
-        return Outcome(model.loss(ids[rows], labels[rows]) * targets, targets)
+        return LossOutput(model.loss(ids[rows], labels[rows]) * targets, targets)
 
     batches = RowBatches(np.full(len(ids), ids.shape[1]), batch_size, seed, _PIECE_TOKENS)
     recipe = Settings(RECIPE | {"lr": rate, "steps": steps}, "The comparison")

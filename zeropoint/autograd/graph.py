@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from zeropoint.base.errors import ZeroPointError
 
 
-class FewRows:
+class SparseRowGrad:
     """A gradient that is zero but for the distinct `rows`, as an embedding's is."""
 
     def __init__(self, shape: tuple[int, ...], rows: np.ndarray, values: np.ndarray) -> None:
@@ -30,23 +30,23 @@ class FewRows:
 
 # Takes the gradient of an operation's result, which it must not change, and gives one gradient
 # for each input. That may be None where none is needed, or still have the broadcast shape.
-Backward = Callable[[np.ndarray], Sequence[np.ndarray | FewRows | None]]
+Backward = Callable[[np.ndarray], Sequence[np.ndarray | SparseRowGrad | None]]
 
 # One or two arrays, perhaps shared with others, whose sum is a gradient. Leaving the last addition
 # to whoever keeps a running total saves a copy of a tied embedding, a model's largest array.
-Terms = list[np.ndarray | FewRows]
+Terms = list[np.ndarray | SparseRowGrad]
 
-recording: ContextVar[bool] = ContextVar("recording", default=True)
+grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 
 
 @contextmanager
 def no_grad() -> Iterator[None]:
     """Record no graph in this thread, inside a `with` block or a decorated function."""
-    token = recording.set(False)
+    token = grad_enabled.set(False)
     try:
         yield
     finally:
-        recording.reset(token)
+        grad_enabled.reset(token)
 
 
 class Edge(NamedTuple):
@@ -106,7 +106,7 @@ def add_terms(total: np.ndarray | None, terms: Terms) -> np.ndarray | None:
     for term in terms:
         if total is None:
             total = np.array(term, order="C")
-        elif isinstance(term, FewRows):
+        elif isinstance(term, SparseRowGrad):
             total[term.rows] += term.values
         else:
             total += term
@@ -126,9 +126,9 @@ def _count_consumers(root: Any) -> Counter[int]:
     return counts
 
 
-def _fit(gradient: np.ndarray | FewRows, edge: Edge) -> np.ndarray | FewRows:
+def _fit(gradient: np.ndarray | SparseRowGrad, edge: Edge) -> np.ndarray | SparseRowGrad:
     """Sum over the axes that broadcasting added or stretched, and restore the dtype."""
-    if isinstance(gradient, FewRows):
+    if isinstance(gradient, SparseRowGrad):
         return gradient
     if gradient.shape != edge.shape:
         added = gradient.ndim - len(edge.shape)

@@ -17,7 +17,7 @@ from zeropoint.autograd.graph import (
     Terms,
     add_terms,
     backpropagate,
-    recording,
+    grad_enabled,
 )
 from zeropoint.autograd.rules import RULES
 from zeropoint.base.errors import ZeroPointError
@@ -126,7 +126,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         dtype = self.dtype if self.dtype.kind == "f" else np.dtype(np.float32)
         arrays = [_operand(value, dtype) for value in inputs]
         tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-        tracked = recording.get() and any(t is not None and t.requires_grad for t in tensors)
+        tracked = grad_enabled.get() and any(t is not None and t.requires_grad for t in tensors)
         in_place = options.get("out", (None,))[0] is self
         if in_place:
             if not tracked:
@@ -154,7 +154,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
             *_plain(args, tensors), **{k: _plain(x, tensors) for k, x in options.items()}
         )
         is_float = isinstance(result, np.ndarray | np.generic) and result.dtype.kind == "f"
-        tracked = recording.get() and any(tensor.requires_grad for tensor in tensors)
+        tracked = grad_enabled.get() and any(tensor.requires_grad for tensor in tensors)
         if tracked and is_float and not function.__name__.endswith("_like"):
             raise _no_gradient(function)
         return result
@@ -251,7 +251,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
 def record(data: np.ndarray, inputs: Sequence[Tensor | None], backward: Backward) -> Tensor:
     """Wrap an operation's result, joining it to the graph if any input needs a gradient."""
     result = constant(data)
-    if recording.get():
+    if grad_enabled.get():
         edges = [x._edge() if x is not None and x.requires_grad else None for x in inputs]
         if any(edges):
             result.requires_grad, result._node = True, Node(backward, edges)

@@ -1,9 +1,19 @@
 """The error for everything that a user can cause."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
 
-from zeropoint.base.secrets import without_tokens
+_TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{30,}|[A-Za-z0-9]{30,})", re.ASCII)
+
+
+def holds_token(text: str) -> bool:
+    """Whether something in `text` is shaped like a token."""
+    return _TOKEN.search(text) is not None
+
+
+def without_tokens(text: str) -> str:
+    """`text` with "(token)" in place of each."""
+    return _TOKEN.sub("(token)", text)
 
 
 class ZeroPointError(Exception):
@@ -11,12 +21,6 @@ class ZeroPointError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(without_tokens(message))  # Messages quote input, and end up in logs.
-
-
-def require_type(name: str, value: object, types: Any, wanted: str) -> None:
-    """Refuse an argument that is not of these `types`. Its value is not quoted."""
-    if not isinstance(value, types):
-        raise ZeroPointError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

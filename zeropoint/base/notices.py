@@ -2,8 +2,8 @@
 
 import logging
 
+from zeropoint.base.errors import without_tokens
 from zeropoint.base.launcher import launch
-from zeropoint.base.secrets import without_tokens
 
 _logger = logging.getLogger("zeropoint")
 

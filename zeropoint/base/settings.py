@@ -1,14 +1,13 @@
-"""Settings files in JSON. A value that can't be used gets an error that names its key."""
+"""Reading JSON within limits, and settings whose faults get an error that names the key."""
 
 import json
 import math
 from collections.abc import Collection, Hashable, Mapping
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zeropoint.base.errors import ZeroPointError
-from zeropoint.base.secrets import without_tokens
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, without_tokens
 
 _REQUIRED: Any = object()
 
@@ -32,19 +31,16 @@ class Settings:
         self, key: str, default: Any = _REQUIRED, *, least: int = 1, most: int = 2**31 - 1
     ) -> int:
         value = self.get(key, default)
-        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-        if not is_whole or not least <= value <= most:
-            self.refuse(key, f"it must be a whole number from {least} to {most}")
+        if wanted := checks.integer_fault(value, least, most):
+            self.refuse(key, f"it must be {wanted}")
         return int(value)
 
     def number(
         self, key: str, default: Any = _REQUIRED, *, least: float = 0.0, below: float = math.inf
     ) -> float:
         value = self.get(key, default)
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if not is_number or not least <= value < min(below, 1e300):
-            bound = f" and below {below}" if below < math.inf else ""
-            self.refuse(key, f"it must be a number of at least {least}{bound}")
+        if wanted := checks.number_fault(value, least, below):
+            self.refuse(key, f"it must be {wanted}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -79,3 +75,40 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
     except (TypeError, ValueError) as error:
         raise ZeroPointError(f"Can't write {path.name}: {error}. Use plain values.") from None
     path.write_bytes(f"{without_tokens(text)}\n".encode())
+
+
+MAX_NESTING = 64
+# A value takes twenty times the memory of its text, so a limit on length is not enough.
+MAX_VALUES = 5_000_000
+
+TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+TOO_MANY = f"has more than the limit of {MAX_VALUES:,} commas and opening brackets"
+
+
+def parse_json(text: str, subject: str) -> Any:
+    """The value in `text`, which a refusal calls `subject`. Bad syntax raises a ValueError."""
+    if has_too_many_values(text, 0, len(text)):
+        raise ZeroPointError(f"{subject} {TOO_MANY}.")
+    try:
+        if not is_too_deep(value := json.loads(text)):
+            return value
+    except RecursionError:
+        pass
+    raise ZeroPointError(f"{subject} {TOO_DEEP}.")
+
+
+def has_too_many_values(text: str, start: int, end: int) -> bool:
+    """Judge without parsing, by the marks that can open a value."""
+    is_long = end - start > MAX_VALUES
+    return is_long and sum(text.count(mark, start, end) for mark in ",[{") > MAX_VALUES
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and dicts lie more than MAX_NESTING deep in `value`."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        groups = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in groups for child in group if isinstance(child, (dict, list))]
+        if not level:
+            return False
+    return True

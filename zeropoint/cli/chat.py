@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.cli.generate import show
 from zeropoint.cli.options import generation_flags, with_model
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.text.sampling import Options
+from zeropoint.inference.sampling import Options
 
 
 @click.command("chat")

@@ -5,11 +5,12 @@ import os
 
 import click
 
+from zeropoint.base.checks import command_line
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.launcher import SWITCH, launch
 from zeropoint.base.notices import notice
-from zeropoint.base.ranks import ALONE, Ranks, world
 from zeropoint.base.version import __version__
+from zeropoint.distributed.group import ALONE, ProcessGroup, world
 
 _COMMANDS = [
     "generate",
@@ -45,7 +46,7 @@ class _Commands(click.Group):
         ranks = ALONE
         try:
             ranks = _ranks_for(ctx.meta["command"], ctx)
-            with ranks.together():
+            with ranks.together(), command_line():
                 return super().invoke(ctx)
         except (ZeroPointError, MemoryError, click.ClickException) as error:
             if not ranks.is_lead:  # The lead has been told, and says it once.
@@ -59,7 +60,7 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-def _ranks_for(command: str, ctx: click.Context) -> Ranks:
+def _ranks_for(command: str, ctx: click.Context) -> ProcessGroup:
     """Under an MPI launcher, the ranks train together, and leave anything else to the first."""
     if command in _ON_ALL_RANKS:
         return world()

@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from zeropoint import audit
-from zeropoint.cli.options import data_flag, paths_flag
-from zeropoint.cli.paths import PathsCommand
+from zeropoint.cli.options import PathsCommand, data_flag, paths_flag
 
 
 @click.command("compare", cls=PathsCommand)

@@ -5,12 +5,11 @@ from typing import Any
 
 import click
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.cli.options import data_flag, source_flags
-from zeropoint.cli.paths import PathsCommand
+from zeropoint.cli.options import PathsCommand, data_flag, source_flags
+from zeropoint.conversion import Plan, convert, save_parameters
 from zeropoint.hub.folders import home_expanded, staged
-from zeropoint.models.conversion import Plan, convert, save_parameters
-from zeropoint.models.language_model import ZeroPoint
 
 _ARMS = {
     "original": "The original",

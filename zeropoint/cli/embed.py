@@ -9,12 +9,11 @@ from typing import BinaryIO
 import click
 import numpy as np
 
+from zeropoint.api.bert import Bert
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.cli.options import data_flag, with_model
-from zeropoint.cli.paths import PathsCommand
-from zeropoint.models.bert.model import Bert
-from zeropoint.text.data.labelled import read_row_texts
+from zeropoint.cli.options import PathsCommand, data_flag, with_model
+from zeropoint.data.labelled import read_row_texts
 
 
 @click.command("embed", cls=PathsCommand)

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from zeropoint.cli.options import data_flag, reading_flags, with_model
-from zeropoint.cli.paths import PathsCommand
-from zeropoint.models.pretrained import Pretrained
-from zeropoint.models.task import score_data
-from zeropoint.training.recipe import Recipe
+from zeropoint.api.pretrained import Pretrained
+from zeropoint.cli.options import PathsCommand, data_flag, reading_flags, with_model
+from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.task import score_data
 
 
 @click.command("eval", cls=PathsCommand)
@@ -24,7 +23,7 @@ def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **f
 
     A BERT classifier is scored on the rows' labels, and another BERT model on masked words.
     """
-    recipe = Recipe.checked(flags, "The command")
+    recipe = TrainConfig.checked(flags, "The command")
     results = score_data(load(), data, recipe)
     lines = (f"{name + ':':<15}{round(value, 4):,}" for name, value in results.items())
     click.echo(json.dumps(results) if as_json else "\n".join(lines))

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from zeropoint.cli.options import data_flag, training_flags, with_model
-from zeropoint.cli.paths import PathsCommand
-from zeropoint.models.pretrained import Pretrained
+from zeropoint.api.pretrained import Pretrained
+from zeropoint.cli.options import PathsCommand, data_flag, training_flags, with_model
 
 
 @click.command("finetune", cls=PathsCommand)

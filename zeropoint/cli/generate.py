@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.cli.options import generation_flags, with_model
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.text.generation import Generation
-from zeropoint.text.sampling import Options
+from zeropoint.inference.generation import Generation
+from zeropoint.inference.sampling import Options
 
 
 @click.command("generate")

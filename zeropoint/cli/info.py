@@ -3,6 +3,10 @@
 import click
 import numpy as np
 
+from zeropoint.api import checkpoint
+from zeropoint.api.bert import Bert
+from zeropoint.api.kinds import class_of
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import listing
 from zeropoint.base.machine import free_memory
 from zeropoint.base.notices import size_text
@@ -11,11 +15,7 @@ from zeropoint.base.version import __version__
 from zeropoint.cli.options import source_flags
 from zeropoint.hub.source import Source, open_source
 from zeropoint.kernels.dispatch import backend
-from zeropoint.kernels.storage import DTYPES
-from zeropoint.models import checkpoint
-from zeropoint.models.bert.model import Bert
-from zeropoint.models.kinds import class_of
-from zeropoint.models.language_model import ZeroPoint
+from zeropoint.kernels.formats import DTYPES
 from zeropoint.models.weights import held_bytes, held_dtype
 
 
@@ -41,7 +41,7 @@ def command(model: str | None, revision: str | None, subfolder: str | None) -> N
 def _model_facts(source: Source) -> dict[str, str]:
     adapter, base, _ = checkpoint.find_base(source, {})
     config = checkpoint.read_config(base)
-    model = checkpoint.outline(class_of(config), config, None)
+    model = checkpoint.init_empty(class_of(config), config, None)
     facts = {
         "model": source.name,
         **({"adapter on": base.name} if adapter else {}),
@@ -56,7 +56,7 @@ def _model_facts(source: Source) -> dict[str, str]:
         size = size_text(held_bytes(model, dtype))
         facts[f"weights as {name}"] = size + " (auto)" * (dtype == automatic)
     if isinstance(model, Bert):
-        facts["head"] = model._form.pipeline_tag
+        facts["head"] = model._spec.pipeline_tag
         return facts | ({"labels": listing(model.labels)} if model.labels else {})
     assert isinstance(model, ZeroPoint)
     cache, length = model.new_cache(), min(model.context or 1000, 1000)

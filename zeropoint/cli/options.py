@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from zeropoint.kernels.storage import DTYPES
-from zeropoint.models import checkpoint
-from zeropoint.models.kinds import class_of
-from zeropoint.models.pretrained import Pretrained
-from zeropoint.text.sampling import Options
+from zeropoint.api import checkpoint
+from zeropoint.api.kinds import class_of
+from zeropoint.api.pretrained import Pretrained
+from zeropoint.inference.sampling import Options
+from zeropoint.kernels.formats import DTYPES
 
 Command = Callable[..., Any]
 
@@ -165,3 +165,19 @@ training_flags = together(
     click.option("--push", metavar="REPO", help="Publish the result on the Hub."),
     click.option("--private", is_flag=True, default=None, help="Insist on a private repo."),
 )
+
+
+class PathsCommand(click.Command):
+    """Click takes one value for each use of a flag, so this repeats the flag before the rest."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = [name for p in self.params if p.metavar == "PATH..." for name in p.opts]
+        spelled: list[str] = []
+        flag = ""
+        for word in args:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+            elif flag in lists and spelled[-1] != flag:
+                spelled.append(flag)
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)

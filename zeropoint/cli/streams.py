@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import click
 
-from zeropoint.base.secrets import without_tokens
+from zeropoint.base.errors import without_tokens
 
 
 def guard_streams() -> None:

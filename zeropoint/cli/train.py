@@ -5,20 +5,19 @@ from typing import Any
 
 import click
 
+from zeropoint.api import presets
+from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.base.ranks import world
-from zeropoint.cli.options import data_flag, training_flags
-from zeropoint.cli.paths import PathsCommand
+from zeropoint.cli.options import PathsCommand, data_flag, training_flags
+from zeropoint.data import Data
+from zeropoint.distributed.broadcast import broadcast_checkpoint
+from zeropoint.distributed.group import world
 from zeropoint.hub.layout import STATE
 from zeropoint.hub.source import open_source
-from zeropoint.models import presets
-from zeropoint.models.language_model import ZeroPoint
-from zeropoint.models.next_token import NextToken
-from zeropoint.text.data import Data
-from zeropoint.training.mirror import mirrored
+from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.next_token import NextToken
 from zeropoint.training.output import Output
-from zeropoint.training.recipe import Recipe
 from zeropoint.training.run import run_training
 from zeropoint.training.run_folder import RunFolder
 
@@ -57,14 +56,16 @@ def command(data: Data | None, val_data: Data | None, **flags: Any) -> None:
     output = Output(
         **{key: flags.pop(key) for key in ("out", "resume", "overwrite", "push", "private")}
     )
-    recipe = Recipe.checked(flags, "The command")
+    recipe = TrainConfig.checked(flags, "The command")
     if data is None:
         notice("No --data was given, so the text is the manual that comes with Python.")
         data = presets.python_manual()
     preset = presets.PRESETS[design["preset"] or "tiny"]
     folder = RunFolder(output.out or "")
-    with mirrored(world(), lambda: folder.newest() if output.resume else None) as stored:
-        settled = recipe.over(Recipe.stored_in(stored))
+    with broadcast_checkpoint(
+        world(), lambda: folder.newest() if output.resume else None
+    ) as stored:
+        settled = recipe.over(TrainConfig.stored_in(stored))
         model = None
         if stored and not any(design.values()):
             model = ZeroPoint.from_pretrained(stored.path(STATE).parent)

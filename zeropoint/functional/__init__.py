@@ -13,16 +13,14 @@ from zeropoint.functional.activations import (
     swish,
     tanh,
 )
-from zeropoint.functional.attention import causal_attention, rope
+from zeropoint.functional.attention import causal_attention, masked_attention, rope
 from zeropoint.functional.images import average_pool2d, conv2d, max_pool2d, upsample2d
 from zeropoint.functional.losses import cross_entropy, linear_cross_entropy, mse_loss
-from zeropoint.functional.masked_attention import masked_attention
-from zeropoint.functional.noise import dropout
-from zeropoint.functional.norms import layer_norm, rms_norm
-from zeropoint.functional.products import embedding, linear
+from zeropoint.functional.matmul import embedding, linear
+from zeropoint.functional.norms import layer_norm, rms_norm, standardize
+from zeropoint.functional.random import dropout
 from zeropoint.functional.recurrent import gru
 from zeropoint.functional.shapes import concatenate
-from zeropoint.functional.statistics import standardize
 
 __all__ = [
     "average_pool2d",

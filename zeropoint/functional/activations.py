@@ -6,7 +6,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.kernels import activations as kernels
+from zeropoint.kernels.numpy import activations as kernels
 
 
 class Probabilities(Tensor):

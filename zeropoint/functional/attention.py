@@ -1,13 +1,17 @@
-"""Attention, on queries, keys and values packed along the axis of heads."""
+"""Attention: causal on packed queries, keys and values, or under any mask."""
+
+import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
-from zeropoint.functional.noise import check_rate, generator
-from zeropoint.kernels import whole_attention as kernels
-from zeropoint.kernels.rotary import rotate
+from zeropoint.functional.random import check_rate, generator
+from zeropoint.kernels.numpy import whole_attention as kernels
+from zeropoint.kernels.numpy.attention import softmax_backward_in_place
+from zeropoint.kernels.numpy.rope import rotate
 
 
 def rope(x: TensorLike, cos: np.ndarray, sin: np.ndarray, heads: int | None = None) -> Tensor:
@@ -58,3 +62,54 @@ def causal_attention(
         return (kernels.attention_backward(gradient, packed, shared, dropout, seed),)
 
     return record(kernels.attention(packed, shared, dropout, seed), (qkv,), backward)
+
+
+def masked_attention(
+    queries: TensorLike,
+    keys: TensorLike,
+    values: TensorLike,
+    mask: ArrayLike | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """softmax(q k^T / sqrt(head_dim)) v, for arguments of shape (batch, time, heads, head_dim).
+
+    `mask` is (batch, queries, keys), where the first two may be 1, and true where a query may
+    look. A query that may look nowhere gets zeros.
+    """
+    inputs = [as_tensor(x) for x in (queries, keys, values)]
+    allowed = None if mask is None else np.asarray(mask, bool)
+    if not _fit([x.shape for x in inputs], allowed):
+        raise shape_error("attention", queries=queries, keys=keys, values=values, mask=allowed)
+    q, k, v = (x.data.swapaxes(1, 2) for x in inputs)
+    scale = 1 / math.sqrt(q.shape[-1])
+    weights = np.matmul(q * scale, k.mT, order="C")
+    if allowed is not None:
+        np.copyto(weights, -np.inf, where=~allowed[:, None])
+    weights -= weights.max(axis=-1, keepdims=True, initial=np.finfo(weights.dtype).min)
+    np.exp(weights, out=weights)
+    weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1)  # Below 1 only if all is masked.
+    kept = None
+    if check_rate(dropout):
+        draws = generator().random(weights.shape, np.float32)
+        kept = (draws >= dropout) / weights.dtype.type(1 - dropout)
+    used = weights if kept is None else weights * kept
+
+    def backward(gradient: np.ndarray) -> list[np.ndarray]:
+        gradient = gradient.swapaxes(1, 2)
+        to_scores = np.matmul(gradient, v.mT, order="C", dtype=weights.dtype)
+        if kept is not None:
+            to_scores *= kept
+        softmax_backward_in_place(to_scores, weights)
+        shares = to_scores @ k * scale, to_scores.mT @ q * scale, used.mT @ gradient
+        return [share.swapaxes(1, 2) for share in shares]
+
+    return record((used @ v).swapaxes(1, 2), inputs, backward)
+
+
+def _fit(shapes: list[tuple[int, ...]], mask: np.ndarray | None) -> bool:
+    q, k, v = shapes
+    if not len(q) == len(k) == len(v) == 4 or k[:3] != v[:3] or (q[0], q[2:]) != (k[0], k[2:]):
+        return False
+    return mask is None or (
+        mask.shape[2:] == (k[1],) and mask.shape[0] in (1, q[0]) and mask.shape[1] in (1, q[1])
+    )

@@ -10,8 +10,8 @@ import numpy as np
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
-from zeropoint.kernels import images as kernels
-from zeropoint.kernels.images import Pair
+from zeropoint.kernels.numpy import images as kernels
+from zeropoint.kernels.numpy.images import Pair
 
 Size = int | Pair
 

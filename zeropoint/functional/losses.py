@@ -4,12 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
-from zeropoint.autograd.graph import recording
+from zeropoint.autograd.graph import grad_enabled
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import as_indices, shape_error
-from zeropoint.kernels import products
-from zeropoint.kernels.losses import cross_entropy_in_place
-from zeropoint.kernels.storage import row_tiles
+from zeropoint.kernels.formats import row_tiles
+from zeropoint.kernels.numpy import matmul as products
+from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 
 IGNORED = -100  # A target that adds nothing to a loss.
 LOGITS_AT_ONCE = 1 << 23
@@ -55,9 +55,9 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
         raise shape_error("linear_cross_entropy", x=x, weight=weight)
     rows, classes = _scored(targets, x, len(matrix))
     inputs = x.data.reshape(-1, shape[-1])[rows]
-    to_x = np.empty_like(inputs) if recording.get() and x.requires_grad else None
+    to_x = np.empty_like(inputs) if grad_enabled.get() and x.requires_grad else None
     to_weight = (
-        np.zeros(matrix.shape, x.dtype) if recording.get() and weight.requires_grad else None
+        np.zeros(matrix.shape, x.dtype) if grad_enabled.get() and weight.requires_grad else None
     )
     total = 0.0
     chunks = -(-len(rows) * len(matrix) // LOGITS_AT_ONCE)

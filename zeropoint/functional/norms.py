@@ -1,10 +1,10 @@
-"""Normalisation over the last axis."""
+"""Normalisation over the last axis, and over any axes for the batch and group norms."""
 
 import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.functional.checks import shape_error
-from zeropoint.kernels import norms as kernels
+from zeropoint.kernels.numpy import norms as kernels
 
 
 def rms_norm(x: TensorLike, weight: Tensor, eps: float = 1e-6) -> Tensor:
@@ -29,3 +29,19 @@ def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centr
 
     result = kernels.normalize(values, scale, offset, eps, centre)
     return record(result, (x, weight, bias), backward)
+
+
+def standardize(x: TensorLike, axes: tuple[int, ...], eps: float = 1e-5) -> Tensor:
+    """(x - mean) / sqrt(variance + eps), with both taken over `axes`."""
+    x = as_tensor(x)
+    result = x.data - x.data.mean(axes, keepdims=True)
+    spread = np.sqrt((result * result).mean(axes, keepdims=True) + eps)
+    result /= spread
+
+    def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
+        to_x = gradient - gradient.mean(axes, keepdims=True)
+        to_x -= result * (gradient * result).mean(axes, keepdims=True)
+        to_x /= spread
+        return (to_x,)
+
+    return record(result, (x,), backward)

@@ -4,7 +4,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.functional.checks import shape_error
-from zeropoint.kernels import recurrent as kernels
+from zeropoint.kernels.numpy import recurrent as kernels
 
 
 def gru(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from zeropoint.autograd import Tensor, record
-from zeropoint.autograd.graph import recording
-from zeropoint.kernels import slot_attention as kernels
-from zeropoint.kernels.slots import Layout
+from zeropoint.autograd.graph import grad_enabled
+from zeropoint.kernels.numpy import slot_attention as kernels
+from zeropoint.kernels.numpy.slots import Layout
 
 
 def slot_attention(
@@ -25,7 +25,7 @@ def slot_attention(
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
         return kernels.slot_attention_backward(gradient, *arrays, trace)
 
-    needed = recording.get() and any(tensor.requires_grad for tensor in inputs)
+    needed = grad_enabled.get() and any(tensor.requires_grad for tensor in inputs)
     return record(kernels.slot_attention(*arrays, trace if needed else None), inputs, backward)
 
 

@@ -14,9 +14,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, without_tokens
 from zeropoint.base.notices import notice
-from zeropoint.base.secrets import without_tokens
 from zeropoint.hub.client import is_repo_id
 from zeropoint.hub.layout import CARD
 from zeropoint.hub.privacy import without_paths

@@ -13,9 +13,9 @@ from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants
 
-from zeropoint.base.errors import ZeroPointError, require_type
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, holds_token
 from zeropoint.base.notices import notice
-from zeropoint.base.secrets import holds_token
 from zeropoint.base.version import __version__
 
 # As in the client: None finds the user's token, True insists on one, False sends none.
@@ -62,7 +62,7 @@ def find_token(token: Token) -> str | None:
     """The token to send, checked here because the client's own complaint would quote it."""
     from huggingface_hub.utils import get_token_to_send
 
-    require_type("token", token, str | bool | None, "a string, True or False")
+    checks.instance("token", token, str | bool | None, "a string, True or False")
     try:
         found = get_token_to_send(None if token == "" else token)
     except OSError as error:

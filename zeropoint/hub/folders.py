@@ -15,7 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
-from zeropoint.base.errors import ZeroPointError, require_type
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.hub.layout import (
     ADAPTER_CONFIG,
     BASE_KEY,
@@ -38,7 +39,7 @@ def staged(folder: str | PathLike[str]) -> Iterator[Path]:
     Files of an earlier checkpoint that the new one lacks are removed, and all others stay.
     Files are replaced by renaming, so a link into the Hub's cache is never written through.
     """
-    require_type("The folder", folder, str | PathLike, "a path")
+    checks.instance("The folder", folder, str | PathLike, "a path")
     try:
         target = home_expanded(folder).resolve()
         if target.exists() and not target.is_dir():

@@ -13,9 +13,9 @@ from huggingface_hub.constants import DEFAULT_REVISION
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import get_session
 
-from zeropoint.base.errors import ZeroPointError, listing, require_type
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, listing, without_tokens
 from zeropoint.base.notices import notice
-from zeropoint.base.secrets import without_tokens
 from zeropoint.hub import client
 from zeropoint.hub.access import check_repo, connect
 from zeropoint.hub.cards import addressed_to
@@ -58,8 +58,8 @@ def push_folder(
     What earlier pushes wrote is replaced, or removed if it is stale. Anything else in the repo
     is never removed, and is replaced only with `overwrite`. `folder` is only read.
     """
-    require_type("revision", revision, str | None, "a string")
-    require_type("commit_message", commit_message, str | None, "a string")
+    checks.instance("revision", revision, str | None, "a string")
+    checks.instance("commit_message", commit_message, str | None, "a string")
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
     upload = gather(folder, with_optimizer)
     branch = revision or DEFAULT_REVISION

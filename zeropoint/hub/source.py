@@ -7,9 +7,10 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from zeropoint.base.errors import ZeroPointError, listing, require_type
-from zeropoint.base.json_limits import parse_json
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice, size_text
+from zeropoint.base.settings import parse_json
 from zeropoint.hub import client
 from zeropoint.hub.cache import RepoCache
 from zeropoint.hub.client import HubError, RevisionNotFound, Token
@@ -257,10 +258,10 @@ def open_source(
     """
     if not isinstance(source, str | PathLike) or source == "":
         raise ZeroPointError(f"Expected a folder or a repo id like owner/name, not {source!r:.80}.")
-    require_type("revision", revision, str | None, "a string")
-    require_type("subfolder", subfolder, str | PathLike | None, "a string")
-    require_type("cache_dir", cache_dir, str | PathLike | None, "a path")
-    require_type("local_files_only", local_files_only, int | None, "True or False")
+    checks.instance("revision", revision, str | None, "a string")
+    checks.instance("subfolder", subfolder, str | PathLike | None, "a string")
+    checks.instance("cache_dir", cache_dir, str | PathLike | None, "a path")
+    checks.instance("local_files_only", local_files_only, int | None, "True or False")
     subfolder = Path(subfolder).as_posix() if isinstance(subfolder, PathLike) else subfolder
     subfolder = _inside(subfolder.strip("/"), str(source)) if subfolder else ""
     try:

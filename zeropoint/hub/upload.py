@@ -3,8 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
-from zeropoint.base.errors import ZeroPointError
-from zeropoint.base.secrets import holds_token
+from zeropoint.base.errors import ZeroPointError, holds_token
 from zeropoint.hub.layout import (
     ADAPTER_BASE,
     ADAPTER_CONFIG,

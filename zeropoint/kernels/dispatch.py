@@ -15,8 +15,8 @@ from zeropoint.base.optional import is_installed, require
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-# Every twinned kernel by name. The parity test fails for one that it has no inputs for.
-TWINNED: dict[str, Callable[..., Any]] = {}
+# Every dispatched kernel by name. The parity test fails for one that it has no inputs for.
+DISPATCHED: dict[str, Callable[..., Any]] = {}
 
 _FLOAT32 = np.dtype(np.float32)
 _chosen: str | None = None
@@ -40,7 +40,7 @@ def using_backend(name: str) -> Iterator[None]:
         _chosen = before
 
 
-def twinned(reference: Kernel) -> Kernel:
+def dispatched(reference: Kernel) -> Kernel:
     """Run the compiled twin when there is Numba and the first argument is float32."""
     twin: Callable[..., Any] | None = None
 
@@ -50,11 +50,11 @@ def twinned(reference: Kernel) -> Kernel:
         if arguments[0].dtype != _FLOAT32 or (_chosen or backend()) != "numba":
             return reference(*arguments)
         if twin is None:
-            module = reference.__module__.replace(".kernels.", ".kernels.compiled.")
+            module = reference.__module__.replace(".kernels.numpy.", ".kernels.numba.")
             twin = getattr(importlib.import_module(module), reference.__name__)
         return twin(*arguments)
 
-    TWINNED[reference.__name__] = kernel
+    DISPATCHED[reference.__name__] = kernel
     return cast(Kernel, kernel)
 
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import recording
+from zeropoint.autograd.graph import grad_enabled
 from zeropoint.autograd.tensor import constant
-from zeropoint.kernels.chains import norm_project_rotate
+from zeropoint.kernels.numpy.chains import norm_project_rotate
 from zeropoint.models.mixers import Mixer, State
-from zeropoint.models.span import Rotation, Span
+from zeropoint.models.span import ForwardContext, Rotation
 from zeropoint.nn import Module
-from zeropoint.nn.linear import Joined, Linear
+from zeropoint.nn.linear import FusedLinear, Linear
 from zeropoint.nn.norms import RMSNorm
 
 
@@ -38,10 +38,15 @@ class Attention(Module):
         self.heads = output.weight.shape[1] // head_dim
         packed = sum(len(layer.weight) for layer in inputs.values()) // head_dim
         self.kv_heads = (packed - self.heads) // 2
-        self._project = Joined(*inputs.values())
+        self._project = FusedLinear(*inputs.values())
 
     def forward(
-        self, x: Tensor, norm: Module, span: Span, state: State | None, residual: Tensor | None
+        self,
+        x: Tensor,
+        norm: Module,
+        span: ForwardContext,
+        state: State | None,
+        residual: Tensor | None,
     ) -> Tensor:
         """The attention of norm(x), plus the residual."""
         normed, qkv = self._inputs(x, norm, span.rotation)
@@ -50,7 +55,7 @@ class Attention(Module):
     def _inputs(self, x: Tensor, norm: Module, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
         """norm(x), and from it the packed queries, keys and values, with their positions."""
         keys, values = self.heads, self.heads + self.kv_heads  # where each begins
-        is_plain = not recording.get() and self.q_norm is None
+        is_plain = not grad_enabled.get() and self.q_norm is None
         if is_plain and rotation and type(norm) is RMSNorm and (joined := self._project.arrays()):
             normed, packed = norm_project_rotate(
                 x.data, norm.weight.data, norm.eps, *joined, rotation, values, self.head_dim

@@ -13,7 +13,7 @@ from zeropoint.models.attention import Attention
 from zeropoint.models.cache import Cache
 from zeropoint.models.mixers import State
 from zeropoint.models.mlp import Mlp
-from zeropoint.models.span import Span
+from zeropoint.models.span import ForwardContext
 from zeropoint.nn import Embedding, Module
 from zeropoint.nn.recompute import recomputed_layer
 
@@ -30,7 +30,7 @@ class Layer(Module):
         self.mlp = mlp
         self.dropout = dropout
 
-    def forward(self, x: Tensor, span: Span, state: State | None) -> Tensor:
+    def forward(self, x: Tensor, span: ForwardContext, state: State | None) -> Tensor:
         if span.training and self.dropout:
             x = x + F.dropout(
                 self.self_attn(x, self.input_layernorm, span, state, None), self.dropout
@@ -111,7 +111,7 @@ class Decoder(Module):
         positions = start[:, None] + np.arange(ids.shape[1])
         x, rotation = self.positions(self.embed_tokens(ids), positions)
         x = F.dropout(x, self.dropout, training)
-        span = Span(start, count, rotation, training)
+        span = ForwardContext(start, count, rotation, training)
         each: Iterable[State | None] = [None] * len(self.layers) if states is None else states
         for layer, state in zip(self.layers, each, strict=True):
             saves_memory = training and self.recompute

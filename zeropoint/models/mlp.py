@@ -2,13 +2,13 @@
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import recording
+from zeropoint.autograd.graph import grad_enabled
 from zeropoint.autograd.tensor import constant
 from zeropoint.base.settings import Settings
-from zeropoint.kernels.chains import norm_mlp_add
+from zeropoint.kernels.numpy.chains import norm_mlp_add
 from zeropoint.nn import Module
 from zeropoint.nn.initializers import Initializer
-from zeropoint.nn.linear import Joined, Linear
+from zeropoint.nn.linear import FusedLinear, Linear
 from zeropoint.nn.norms import RMSNorm
 
 _GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
@@ -29,14 +29,14 @@ class GatedMlp(Mlp):
         self.gate_proj = Linear(width, hidden, bias, initializer)
         self.up_proj = Linear(width, hidden, bias, initializer)
         self.down_proj = Linear(hidden, width, bias, initializer)
-        self._gate_and_up = Joined(self.gate_proj, self.up_proj)
+        self._gate_and_up = FusedLinear(self.gate_proj, self.up_proj)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.down_proj(F.swiglu(self._gate_and_up(x)), residual)
 
     def added_to(self, x: Tensor, norm: Module) -> Tensor:
         down = self.down_proj
-        is_plain = not recording.get() and down.adapter is None and down.bias is None
+        is_plain = not grad_enabled.get() and down.adapter is None and down.bias is None
         if is_plain and type(norm) is RMSNorm and (first := self._gate_and_up.arrays()):
             scale = norm.weight.data
             return constant(norm_mlp_add(x.data, scale, norm.eps, first[0], down.weight.data))

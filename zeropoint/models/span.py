@@ -9,7 +9,7 @@ Rotation: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Span:
+class ForwardContext:
     """Row b has `start[b]` earlier tokens, and the first `count[b]` of this call's are real.
 
     Padding is always on the right here, so causality alone hides it from the real tokens.

@@ -10,7 +10,7 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import require_memory
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.kernels.dispatch import backend
-from zeropoint.kernels.storage import BFLOAT16, DTYPES, by_columns, widen
+from zeropoint.kernels.formats import BFLOAT16, DTYPES, by_columns, dequantize
 from zeropoint.nn import Module, Parameter
 from zeropoint.nn.linear import joined_groups
 from zeropoint.nn.module import check_shapes
@@ -74,7 +74,7 @@ def held_dtype(requested: str, stored: np.dtype) -> np.dtype:
 
 def held_bytes(model: Module, dtype: np.dtype) -> int:
     """About how much memory the weights take with the matrices held as `dtype`."""
-    return sum(p.size * (dtype.itemsize if p._narrowable else 4) for p in model.parameters())
+    return sum(p.size * (dtype.itemsize if p._quantizable else 4) for p in model.parameters())
 
 
 def require_room(model: Module, dtype: np.dtype, where: str) -> None:
@@ -111,7 +111,7 @@ def load_weights(
     for name, parameter in parameters.items():
         values = names.oriented(name, files.read(found[name]))
         held = held_dtype(dtype, values.dtype)
-        is_for_blas = parameter._narrowable and held == np.float32 and backend() == "numpy"
+        is_for_blas = parameter._quantizable and held == np.float32 and backend() == "numpy"
         if is_for_blas and values.shape[1] <= _SHORT_ROW:
             parameter.data = by_columns(values)
         else:
@@ -126,7 +126,7 @@ def exact_dtype(model: Module, preferred: str) -> str:
     def survives(parameter: Parameter) -> bool:
         if parameter.dtype == STORED_DTYPES[preferred]:
             return True
-        values = widen(parameter.data)
+        values = dequantize(parameter.data)
         with np.errstate(over="ignore"):
             return np.array_equal(values.astype(STORED_DTYPES[preferred]), values)
 

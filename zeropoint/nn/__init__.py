@@ -1,6 +1,6 @@
 """Module, the layers, initializers, losses and metrics."""
 
-from zeropoint.functional.noise import seeded
+from zeropoint.functional.random import seeded
 from zeropoint.nn import initializers, losses, metrics
 from zeropoint.nn.activations import (
     ELU,
@@ -13,8 +13,7 @@ from zeropoint.nn.activations import (
     Swish,
     Tanh,
 )
-from zeropoint.nn.basic import Dense, Dropout, Flatten, Lambda, ScaleOffset
-from zeropoint.nn.embedding import Embedding
+from zeropoint.nn.basic import Dense, Dropout, Embedding, Flatten, Lambda, ScaleOffset
 from zeropoint.nn.images import AveragePooling2D, Conv2D, MaxPool2D, UpSampling2D
 from zeropoint.nn.merging import Add, Concatenate, Dot, Multiply
 from zeropoint.nn.module import Module

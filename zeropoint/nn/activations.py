@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor, as_tensor
+from zeropoint.base import checks
 from zeropoint.nn.layer import Layer
-from zeropoint.nn.names import look_up
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -28,7 +28,7 @@ def get(activation: str | Function | None) -> Function:
     """The activation of that name, or the function itself. None changes nothing."""
     if callable(activation):
         return activation
-    return look_up("activation", "linear" if activation is None else activation, BY_NAME)
+    return checks.choice("activation", "linear" if activation is None else activation, BY_NAME)
 
 
 class Activation(Layer):

@@ -4,14 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor, as_tensor
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.functional.noise import check_rate
+from zeropoint.functional.random import check_rate, generator, scope, seeded
 from zeropoint.nn import activations, initializers
 from zeropoint.nn.activations import Function
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layer import Layer, count
+from zeropoint.nn.layer import Layer
+from zeropoint.nn.parameter import deferring
 
 
 class Dense(Layer):
@@ -27,7 +32,7 @@ class Dense(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.units, self.activation = count("units", units), activations.get(activation)
+        self.units, self.activation = checks.integer("units", units), activations.get(activation)
         self.kernel_initializer = initializers.get(kernel_initializer)
         self.bias_initializer = initializers.get(bias_initializer) if use_bias else None
 
@@ -95,3 +100,35 @@ class Lambda(Layer):
 
     def forward(self, x: Any) -> Any:
         return self.function(x if isinstance(x, list | tuple | dict) else as_tensor(x))
+
+
+class Embedding(Layer):
+    """Looks up whole numbers below `input_dim`: (...,) to (..., output_dim)."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: "str | Initializer" = "normal",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        shape = checks.integer("input_dim", input_dim), checks.integer("output_dim", output_dim)
+        # The table is made before any model can hand out a seed, so it has one of its own.
+        with seeded(scope() or [*shape, *(name or "").encode()]):
+            self.weight = self.add_weight("weight", shape, embeddings_initializer)
+        self.weight._quantizable = True
+        self._initializer = embeddings_initializer
+        self._first = None if scope() or deferring.get() else self.weight.data.copy()
+
+    def build(self, input_shape: Any) -> None:
+        """Draw an untouched table again from the model's seed, or two alike would be equal."""
+        first, self._first = self._first, None
+        if first is not None and scope() and np.array_equal(first, self.weight.data):
+            self.weight.data[...] = initializers.get(self._initializer)(first.shape, generator())
+
+    def forward(self, ids: ArrayLike) -> Tensor:
+        ids = np.asarray(ids)
+        if ids.dtype.kind == "f" and (ids == np.trunc(ids)).all():  # as from a plain Input
+            ids = ids.astype(np.int64)
+        return F.embedding(ids, self.weight)

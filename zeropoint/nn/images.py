@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.functional.images import Size, as_pair, check_padding
 from zeropoint.nn import activations, initializers
 from zeropoint.nn.activations import Function
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layer import Layer, count
+from zeropoint.nn.layer import Layer
 
 _AXES = ("batch", "height", "width", "channels")
 
@@ -31,7 +32,10 @@ class Conv2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.filters, self.activation = count("filters", filters), activations.get(activation)
+        self.filters, self.activation = (
+            checks.integer("filters", filters),
+            activations.get(activation),
+        )
         self.kernel_size = as_pair("kernel_size", kernel_size)
         self.strides, self.padding = as_pair("strides", strides), check_padding(padding)
         self.kernel_initializer = initializers.get(kernel_initializer)

@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.nn.calls import remembered
-from zeropoint.nn.names import look_up
 
 __all__ = [
     "constant",
@@ -94,12 +94,12 @@ def variance_scaling(
     scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
 ) -> Initializer:
     """Draws with variance scale / fan, where fan counts a unit's inputs, outputs or their mean."""
-    share_in = look_up("mode", mode, {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5})
+    share_in = checks.choice("mode", mode, {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5})
     standard = {
         "truncated_normal": truncated_normal(1 / _TRUNCATED_STDDEV),
         "uniform": uniform(-math.sqrt(3), math.sqrt(3)),
     }
-    with_unit_variance = look_up("distribution", distribution, standard)
+    with_unit_variance = checks.choice("distribution", distribution, standard)
 
     def draw(shape: Shape, rng: np.random.Generator) -> np.ndarray:
         inputs, outputs = shape[-2:] if len(shape) > 1 else (math.prod(shape),) * 2
@@ -131,4 +131,6 @@ BY_NAME = {
 
 def get(initializer: str | Initializer) -> Initializer:
     """The initializer of that name, or the function itself."""
-    return initializer if callable(initializer) else look_up("initializer", initializer, BY_NAME)
+    return (
+        initializer if callable(initializer) else checks.choice("initializer", initializer, BY_NAME)
+    )

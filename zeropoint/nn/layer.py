@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from zeropoint.autograd import Tensor, as_tensor
-from zeropoint.base.errors import ZeroPointError
 from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
 from zeropoint.nn.module import Module
@@ -49,10 +48,3 @@ class Layer(Module):
         return self.add_weight(
             name, (outputs, inputs), lambda shape, rng: np.asarray(draw(shape[::-1], rng)).T.copy()
         )
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    """`value`, if it is a whole number of at least `least`."""
-    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
-        raise ZeroPointError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)

@@ -7,10 +7,10 @@ import numpy as np
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import recording
+from zeropoint.autograd.graph import grad_enabled
 from zeropoint.autograd.tensor import constant
 from zeropoint.functional.shapes import record_joined
-from zeropoint.kernels.storage import Matrix, stack_rows
+from zeropoint.kernels.formats import Matrix, stack_rows
 from zeropoint.nn.initializers import Initializer
 from zeropoint.nn.module import Module
 from zeropoint.nn.parameter import Parameter
@@ -31,7 +31,7 @@ class Linear(Module):
         initializer: "str | Initializer" = "normal",
     ) -> None:
         self.weight = self.add_weight("weight", (outputs, inputs), initializer)
-        self.weight._narrowable = True
+        self.weight._quantizable = True
         self.bias = self.add_weight("bias", (outputs,), "zeros") if bias else None
         self.adapter: Module | None = None
 
@@ -40,7 +40,7 @@ class Linear(Module):
         return result if self.adapter is None else self.adapter(x, result, 0)
 
 
-class Joined:
+class FusedLinear:
     """Runs Linear layers that read the same input as one product, with their results side by side.
 
     The layers keep their own parameters, names and adapters. Their weights become slices of one
@@ -91,12 +91,12 @@ class _Stack:
             if part.data is not data:
                 whole, _ = self._made = self._stack()
                 break
-        return record_joined(whole.data, self._parts) if recording.get() else whole
+        return record_joined(whole.data, self._parts) if grad_enabled.get() else whole
 
     def _stack(self) -> tuple[Tensor, list[tuple[Parameter, Any]]]:
         if len({part.dtype for part in self._parts}) > 1:
             for part in self._parts:
-                part._widen()
+                part._dequantize()
         whole: Any = stack_rows([part.data for part in self._parts])
         slices, start = [], 0
         for part in self._parts:
@@ -106,7 +106,7 @@ class _Stack:
         return constant(whole), slices
 
 
-def joined_groups(model: Module) -> list[Joined]:
-    """Every Joined that a module in `model` holds."""
+def joined_groups(model: Module) -> list[FusedLinear]:
+    """Every FusedLinear that a module in `model` holds."""
     attributes = (value for _, module in model.named_modules() for value in vars(module).values())
-    return [value for value in attributes if isinstance(value, Joined)]
+    return [value for value in attributes if isinstance(value, FusedLinear)]

@@ -8,8 +8,8 @@ import numpy as np
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.functional.products import add_low_rank
-from zeropoint.kernels.storage import widen
+from zeropoint.functional.matmul import add_low_rank
+from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import Module
 
@@ -66,6 +66,6 @@ def merge(model: Module) -> None:
     for _, layer in model.named_modules():
         if isinstance(layer, Linear) and isinstance(lora := layer.adapter, Lora):
             change = lora.lora_B.data @ lora.lora_A.data * np.float32(lora.settings.scale)
-            layer.weight.data, layer.adapter = widen(layer.weight.data) + change, None
+            layer.weight.data, layer.adapter = dequantize(layer.weight.data) + change, None
     for parameter in vars(model).pop(_FROZEN, []):
         parameter.requires_grad = True

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.functional.losses import IGNORED
 from zeropoint.nn import losses
-from zeropoint.nn.labels import Scored
-from zeropoint.nn.layer import count
-from zeropoint.nn.names import look_up
+from zeropoint.nn.losses import Scored
 
 __all__ = [
     "Accuracy",
@@ -78,7 +77,7 @@ class TopKCategoricalAccuracy(Metric):
     """How often the one-hot label is among the `k` highest predictions. Ties go to the first."""
 
     def __init__(self, k: int = 5) -> None:
-        self.k = count("k", k)
+        self.k = checks.integer("k", k)
 
     def _scores(self, pred: np.ndarray, target: np.ndarray) -> np.ndarray:
         classes = target if self._sparse else target.argmax(axis=-1)
@@ -144,7 +143,7 @@ BY_NAME: dict[str, type[Metric]] = {
 def get(metric: Any) -> Metric:
     """The metric or loss of that name, or the object or function itself, as a metric."""
     if isinstance(metric, str) or not callable(metric):
-        metric = look_up("metric", metric, {**BY_NAME, **losses.BY_NAME})
+        metric = checks.choice("metric", metric, {**BY_NAME, **losses.BY_NAME})
     metric = metric() if isinstance(metric, type) else metric
     return metric if isinstance(metric, Metric) else FunctionMetric(metric)
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.functional.noise import generator
-from zeropoint.kernels.storage import widen
+from zeropoint.functional.random import generator
+from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import initializers
-from zeropoint.nn.allowance import spend_weights
 from zeropoint.nn.calls import Remembered
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.parameter import Parameter, deferring
+from zeropoint.nn.parameter import Parameter, deferring, spend_weights
 from zeropoint.nn.symbols import MAY_HOLD_SYMBOLS, connect, symbols_in
 
 
@@ -75,7 +75,7 @@ class Module(Remembered):
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of every parameter's values, by name."""
-        return {name: np.array(widen(p.data)) for name, p in self.named_parameters()}
+        return {name: np.array(dequantize(p.data)) for name, p in self.named_parameters()}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Copy in a value for every parameter. If any doesn't fit, nothing changes."""
@@ -98,6 +98,17 @@ class Module(Remembered):
     def eval(self) -> Self:
         """Turn training behaviour off."""
         return self.train(False)
+
+
+@contextmanager
+def in_mode(model: Module, training: bool) -> Iterator[None]:
+    """Put `model` in training or evaluation mode for this block."""
+    before = model.training
+    model.train(training)
+    try:
+        yield
+    finally:
+        model.train(before)
 
 
 def check_shapes(expected: Mapping[str, Shape], found: Mapping[str, Shape], context: str) -> None:

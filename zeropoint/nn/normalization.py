@@ -9,10 +9,11 @@ import numpy as np
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.nn.basic import ScaleOffset
 from zeropoint.nn.initializers import Shape
-from zeropoint.nn.layer import Layer, count
+from zeropoint.nn.layer import Layer
 from zeropoint.nn.symbols import ShapeError, title
 
 
@@ -58,7 +59,7 @@ class GroupNormalization(_Normalization):
 
     def __init__(self, groups: int = 32, **options: Any) -> None:
         super().__init__(**options)
-        self.groups = count("groups", groups)
+        self.groups = checks.integer("groups", groups)
 
     def _normalize(self, x: Tensor) -> Tensor:
         if self.width % self.groups:
@@ -115,7 +116,7 @@ class LocalResponseNormalization(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.depth_radius = count("depth_radius", depth_radius, least=0)
+        self.depth_radius = checks.integer("depth_radius", depth_radius, least=0)
         self.bias, self.alpha, self.beta = bias, alpha, beta
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Parameter: a tensor that a Module owns and an optimizer changes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from zeropoint.autograd import Tensor
-from zeropoint.kernels.storage import hold_as, widen
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.formats import dequantize, quantize
 
 deferring: ContextVar[bool] = ContextVar("deferring", default=False)
 
@@ -26,23 +28,46 @@ def deferred_weights() -> Iterator[None]:
 class Parameter(Tensor):
     """A weight. Set `requires_grad` to False to freeze it.
 
-    `name` is its dotted path in the module that last listed it. A weight that is `_narrowable` is
+    `name` is its dotted path in the module that last listed it. A weight that is `_quantizable` is
     read only by operations that accept BF16 and int8, so `data` may be held in those forms.
     `np.asarray(parameter, np.float32)` gives its values in any form.
     """
 
-    __slots__ = ("_narrowable", "name")
+    __slots__ = ("_quantizable", "name")
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad)
         self.name = ""
-        self._narrowable = False
+        self._quantizable = False
 
     def _assign(self, values: Any, dtype: np.dtype) -> None:
         """Take `values`, perhaps without a copy: as `dtype` if narrowable, else as float32."""
-        held: Any = hold_as(values, dtype if self._narrowable else np.dtype(np.float32))
+        held: Any = quantize(values, dtype if self._quantizable else np.dtype(np.float32))
         self.data = held
 
-    def _widen(self) -> None:
+    def _dequantize(self) -> None:
         """Hold the weight as ordinary floats. An update would be lost in the rounding of BF16."""
-        self.data = widen(self.data)
+        self.data = dequantize(self.data)
+
+
+_allowance: ContextVar[tuple[float, str]] = ContextVar("allowance", default=(math.inf, ""))
+
+
+@contextmanager
+def allowing_weights(count: int, refusal: str) -> Iterator[None]:
+    """Inside this block, making more than `count` weights in all is an error."""
+    token = _allowance.set((count, refusal))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def spend_weights(shape: Sequence[int] | int) -> None:
+    """Count a weight before it takes any memory."""
+    left, refusal = _allowance.get()
+    if refusal:
+        left -= math.prod(shape) if isinstance(shape, Sequence) else shape
+        if left < 0:
+            raise ZeroPointError(refusal)
+        _allowance.set((left, refusal))

@@ -5,12 +5,13 @@ from numpy.typing import ArrayLike
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.functional.noise import check_rate
+from zeropoint.base import checks
+from zeropoint.functional.random import check_rate
 from zeropoint.nn import activations, initializers
 from zeropoint.nn.activations import Function
 from zeropoint.nn.basic import Dense, Dropout
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layer import Layer, count
+from zeropoint.nn.layer import Layer
 from zeropoint.nn.symbols import ShapeError, title
 
 _AXES = ("batch", "time", "features")
@@ -28,7 +29,7 @@ class PositionEmbedding(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.sequence_length = count("sequence_length", sequence_length)
+        self.sequence_length = checks.integer("sequence_length", sequence_length)
         self.initializer = initializers.get(initializer)
 
     def build(self, input_shape: Shape) -> None:
@@ -57,7 +58,7 @@ class GRU(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.units, self.return_sequences = count("units", units), return_sequences
+        self.units, self.return_sequences = checks.integer("units", units), return_sequences
         self.projection = Dense(3 * self.units, kernel_initializer=kernel_initializer)
         self.weight_initializer = initializers.get(recurrent_initializer)
 
@@ -91,7 +92,10 @@ class MultiHeadAttention(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.num_heads, self.key_dim = count("num_heads", num_heads), count("key_dim", key_dim)
+        self.num_heads, self.key_dim = (
+            checks.integer("num_heads", num_heads),
+            checks.integer("key_dim", key_dim),
+        )
         self.dropout, self.use_bias = check_rate(dropout), use_bias
         self.use_causal_mask = use_causal_mask
 
@@ -137,7 +141,9 @@ class FeedForward(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.hidden = Dense(count("hidden_units", hidden_units), activations.get(activation))
+        self.hidden = Dense(
+            checks.integer("hidden_units", hidden_units), activations.get(activation)
+        )
         self.dropout = Dropout(dropout)
 
     def build(self, input_shape: Shape) -> None:

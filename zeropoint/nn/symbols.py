@@ -14,7 +14,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, no_grad
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.functional.noise import scope, seeded
+from zeropoint.functional.random import scope, seeded
 from zeropoint.nn.calls import Call, Remembered
 from zeropoint.nn.trees import is_array, leaves, map_tree
 

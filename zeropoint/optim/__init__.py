@@ -1,16 +1,11 @@
 """Optimizers, schedules, and the Updater that combines them."""
 
-from zeropoint.optim.adam import Adam, AdamW
-from zeropoint.optim.adaptive import SM3, Adagrad, Adamax, RMSProp
+from zeropoint.optim.algorithms import FTRL, SGD, SM3, Adagrad, Adam, Adamax, AdamW, Muon, RMSProp
 from zeropoint.optim.averaging import ModelAverager
-from zeropoint.optim.clipping import clip_grad_norm
-from zeropoint.optim.ftrl import FTRL
-from zeropoint.optim.muon import Muon
 from zeropoint.optim.optimizer import Optimizer, from_config
 from zeropoint.optim.regularizers import L1, L2
 from zeropoint.optim.schedules import WarmupCosine, WarmupLinear
-from zeropoint.optim.sgd import SGD
-from zeropoint.optim.updater import Updater
+from zeropoint.optim.updater import Updater, clip_grad_norm
 
 __all__ = [
     "FTRL",

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.kernels.storage import widen
+from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.module import check_shapes
 from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.optimizer import State, in_range
+from zeropoint.optim.optimizer import State
 
 PREFIX = "average"  # of its keys in an Updater's state
 
@@ -27,7 +28,10 @@ class ModelAverager(Configurable):
             raise ZeroPointError("Give ModelAverager either window= or decay=.")
         if window is not None and (not isinstance(window, int | np.integer) or window < 1):
             raise ZeroPointError(f"window must be a whole number above 0, not {window!r}.")
-        self.window, self.decay = window, None if decay is None else in_range("decay", decay, 1)
+        self.window, self.decay = (
+            window,
+            None if decay is None else checks.number("decay", decay, below=1),
+        )
         self._bind([])
 
     def _bind(self, params: list[Tensor]) -> None:
@@ -38,7 +42,7 @@ class ModelAverager(Configurable):
     def _update(self) -> None:
         """Take in the present weights."""
         for index, copies in self._tracked().items():
-            values = widen(self.params[index].data)
+            values = dequantize(self.params[index].data)
             if self.decay is None or not self.count:
                 copies[self.count % len(copies)] = values
             else:
@@ -91,7 +95,7 @@ class ModelAverager(Configurable):
         """The copies of each parameter that is or was trained. A new one has held still so far."""
         for index, parameter in enumerate(self.params):
             if parameter.requires_grad and index not in self._copies:
-                self._copies[index] = np.stack([widen(parameter.data)] * (self.window or 1))
+                self._copies[index] = np.stack([dequantize(parameter.data)] * (self.window or 1))
         return self._copies
 
 

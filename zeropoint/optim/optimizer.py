@@ -1,20 +1,57 @@
 """What all optimizers share. A new one supplies `new_state` and `apply`."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import EllipsisType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.kernels.storage import widen
+from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import Parameter
 from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.share import WHOLE, Share
+
+
+class Share:
+    """All of them. `Shard` is the subclass for one rank of several."""
+
+    def rows(self, index: int) -> slice | EllipsisType:
+        """The rows that this process updates, of the optimizer's parameter of that number."""
+        return ...
+
+    def gradients(self, params: Sequence[Tensor]) -> list[np.ndarray]:
+        """The gradients of those rows, given the optimizer's parameters."""
+        return [parameter.grad for parameter in params if parameter.grad is not None]
+
+    def reduce(self, params: Sequence[Tensor], weight: float) -> None:
+        """Turn the gradients of this process's summed loss into those of the mean over all."""
+        for gradient in self.gradients(params):
+            gradient /= weight
+
+    def total(self, value: float) -> float:
+        """The sum of a number that each process has worked out from its share."""
+        return value
+
+    def spread(self) -> None:
+        """After a step, give every process the new weights."""
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """In this block, which every process must enter, the lead's optimizer has all the state."""
+        yield
+
+    def join(self) -> None:
+        """Give every process's optimizer all of the state again."""
+
+
+WHOLE = Share()
+
 
 State = dict[str, np.ndarray]
 Rule = TypeVar("Rule", bound=Callable[..., None])
@@ -23,7 +60,7 @@ Rule = TypeVar("Rule", bound=Callable[..., None])
 def elementwise(apply: Rule) -> Rule:
     """Mark an `apply` that treats each weight apart, with state of the parameter's shape.
 
-    Ranks may then divide one parameter's rows. A subclass that overrides it loses the mark.
+    ProcessGroup may then divide one parameter's rows. A subclass that overrides it loses the mark.
     """
     apply.is_elementwise = True  # type: ignore[attr-defined]
     return apply
@@ -35,7 +72,7 @@ class Optimizer(Configurable, ABC):
     _share: Share = WHOLE
 
     def __init__(self, params: Iterable[Tensor] | None, lr: float) -> None:
-        self.lr = in_range("lr", lr)
+        self.lr = checks.number("lr", lr)
         self.t = 0
         self.params: list[Tensor] = []
         self.states: dict[int, State] = {}  # by parameter's index, for the rows of `_share`
@@ -73,13 +110,13 @@ class Optimizer(Configurable, ABC):
                 "This optimizer has no parameters. Pass model.parameters() when you make it, "
                 "after the model has been built."
             )
-        rate = self.lr if lr is None else in_range("lr", lr)
+        rate = self.lr if lr is None else checks.number("lr", lr)
         if self._share is WHOLE and all(parameter.grad is None for parameter in self.params):
             notice("No parameter of this optimizer has a gradient, so its step changes nothing.")
         self.t += 1
         for index, parameter in enumerate(self.params):
             if parameter.grad is not None:
-                parameter.data, rows = widen(parameter.data), self._share.rows(index)
+                parameter.data, rows = dequantize(parameter.data), self._share.rows(index)
                 values = parameter.data[rows]
                 gradient = np.asarray(parameter.grad, values.dtype)[rows]
                 if index not in self.states:
@@ -104,7 +141,7 @@ class Optimizer(Configurable, ABC):
         result = {"t": np.array(self.t, np.int64), "lr": np.array(self.lr, np.float64)}
         for index, parameter in enumerate(self.params):
             if index not in self.states and parameter.requires_grad:
-                self.states[index] = self.new_state(widen(parameter.data))
+                self.states[index] = self.new_state(dequantize(parameter.data))
             for name, array in self.states.get(index, {}).items():
                 result[f"{name}.{labels[index] if labels else index}"] = array
         return result
@@ -117,7 +154,7 @@ class Optimizer(Configurable, ABC):
         for index, parameter in enumerate(self.params):
             label = labels[index] if labels else str(index)
             if parameter.requires_grad or label in stored:
-                for name, blank in self.new_state(widen(parameter.data)).items():
+                for name, blank in self.new_state(dequantize(parameter.data)).items():
                     key = f"{name}.{label}"
                     places[key] = index, name, blank.shape, blank.dtype
                     if not labels and isinstance(parameter, Parameter) and parameter.name:
@@ -136,11 +173,3 @@ class Optimizer(Configurable, ABC):
 def from_config(config: Mapping[str, Any], params: Iterable[Tensor] | None = None) -> Optimizer:
     """A new optimizer from the `get_config()` of another."""
     return Optimizer._from_config(config, params=params)
-
-
-def in_range(name: str, value: Any, below: float = math.inf) -> float:
-    """`value` as a float, if it is at least 0 and below `below`."""
-    if not isinstance(value, int | float | np.number) or not 0 <= value < below:
-        limit = f" and below {below}" if below < math.inf else ""
-        raise ZeroPointError(f"{name} must be a number of at least 0{limit}, not {value!r}.")
-    return float(value)

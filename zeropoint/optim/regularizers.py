@@ -6,16 +6,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from zeropoint.autograd import Tensor
-from zeropoint.kernels.storage import widen
+from zeropoint.base import checks
+from zeropoint.kernels.formats import dequantize
 from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.optimizer import in_range
 
 
 class Regularizer(Configurable, ABC):
     """`rate` times a sum over the weights."""
 
     def __init__(self, rate: float) -> None:
-        self.rate = in_range("rate", rate)
+        self.rate = checks.number("rate", rate)
 
     @abstractmethod
     def _slope(self, values: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ class Regularizer(Configurable, ABC):
         """Add the penalty's gradient to each parameter that has a gradient."""
         for parameter in params:
             if parameter.grad is not None:
-                penalty = self.rate * self._slope(widen(parameter.data))
+                penalty = self.rate * self._slope(dequantize(parameter.data))
                 parameter.grad = np.asarray(parameter.grad + penalty)
 
 

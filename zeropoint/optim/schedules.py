@@ -3,16 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 
+from zeropoint.base import checks
 from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.optimizer import in_range
 
 
 class Schedule(Configurable, ABC):
     """Rises in a line to `peak` over `warmup` updates, then falls to `final` after `steps`."""
 
     def __init__(self, peak: float, steps: int, warmup: int = 0, final: float = 0.0) -> None:
-        self.peak, self.final = in_range("peak", peak), in_range("final", final)
-        self.steps, self.warmup = int(in_range("steps", steps)), int(in_range("warmup", warmup))
+        self.peak, self.final = checks.number("peak", peak), checks.number("final", final)
+        self.steps, self.warmup = (
+            int(checks.number("steps", steps)),
+            int(checks.number("warmup", warmup)),
+        )
 
     def __call__(self, step: int) -> float:
         if step < self.warmup:

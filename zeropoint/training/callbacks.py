@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from zeropoint.base.notices import notice
-from zeropoint.base.ranks import ALONE, Ranks
+from zeropoint.distributed.group import ALONE, ProcessGroup
 from zeropoint.optim.updater import NotFinite
 from zeropoint.training.loop import Callback, Loop, Row
 from zeropoint.training.run_folder import RunFolder, Writer
@@ -31,7 +31,7 @@ class Validation(Callback):
 class HistoryFile(Callback):
     """Keeps every step's row in `rows`, and in the history.jsonl of `folder` if there is one."""
 
-    def __init__(self, folder: RunFolder | None, step: int, ranks: Ranks = ALONE) -> None:
+    def __init__(self, folder: RunFolder | None, step: int, ranks: ProcessGroup = ALONE) -> None:
         self.folder = folder if ranks.is_lead else None
         self.rows: list[Row] = ranks.lead(
             "reading the history", lambda: [] if folder is None else folder.rewind_history(step)

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.base.ranks import ALONE, Ranks, Value
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
-from zeropoint.kernels.storage import widen
+from zeropoint.distributed.data_parallel import DataParallel, RunningStatistics
+from zeropoint.distributed.group import ALONE, ProcessGroup, Value
+from zeropoint.distributed.shard import divide
+from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import Module
+from zeropoint.nn.module import in_mode
 from zeropoint.optim import Updater
-from zeropoint.optim.shard import divide
 from zeropoint.optim.updater import NotFinite
 from zeropoint.training.batches import Batches
-from zeropoint.training.dealing import Dealer, RunningStatistics
-from zeropoint.training.workers import Objective, Outcome, Workers, means
+from zeropoint.training.workers import LossOutput, Objective, Workers, means
 
 Row = dict[str, float]
 
@@ -77,8 +78,8 @@ class Loop:
     seed: int = 0
     position: Position = field(default_factory=Position)
     stop: bool = False  # a wish, which one rank may have alone
-    outcomes: Sequence[Outcome] = ()  # of the latest step, on all ranks
-    ranks: Ranks = ALONE
+    outcomes: Sequence[LossOutput] = ()  # of the latest step, on all ranks
+    ranks: ProcessGroup = ALONE
     stopped: bool = False  # whether the latest `run` ended with that wish on any rank
     _last_piece: Any = None
 
@@ -95,12 +96,12 @@ class Loop:
         if not params:
             raise ZeroPointError("There is nothing to train: every parameter is frozen.")
         for parameter in params:
-            parameter.data = widen(parameter.data)
+            parameter.data = dequantize(parameter.data)
         with ExitStack() as stack:
             stack.enter_context(self.ranks.together())
             stack.enter_context(using_threads())
             workers = stack.enter_context(Workers())
-            dealer = Dealer(self.ranks, workers.threads)
+            dealer = DataParallel(self.ranks, workers.threads)
             statistics = RunningStatistics(self.model, self.ranks)
             divide(self.updater.optimizer, self.ranks)
             stack.enter_context(in_mode(self.model, training=True))
@@ -172,29 +173,18 @@ def evaluate(
     objective: Objective,
     batches: Batches,
     progress: bool = False,
-    ranks: Ranks = ALONE,
+    ranks: ProcessGroup = ALONE,
 ) -> Row:
     """The mean loss and metrics over one epoch, in evaluation mode. The `ranks` share the work."""
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, LossOutput] = {}
     with Workers() as workers, in_mode(model, training=False):
-        dealer, dealt = Dealer(ranks, workers.threads), 0
+        dealer, dealt = DataParallel(ranks, workers.threads), 0
         for batch in _counted(batches) if progress else batches.epoch(0):
             pieces = batches.divide([batch], dealer.threads)
             ours = dealer.ours(pieces, dealt)
             outcomes.update(zip(ours, workers.evaluate(objective, [*ours.values()]), strict=True))
             dealt += len(pieces)
     return means(dealer.collect(f"validating on {dealt} piece(s)", outcomes))
-
-
-@contextmanager
-def in_mode(model: Module, training: bool) -> Iterator[None]:
-    """Put `model` in training or evaluation mode for this block."""
-    before = model.training
-    model.train(training)
-    try:
-        yield
-    finally:
-        model.train(before)
 
 
 def _counted(batches: Batches) -> Iterator[Any]:

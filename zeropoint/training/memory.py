@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from zeropoint.base.machine import require_memory
-from zeropoint.base.ranks import Ranks
 from zeropoint.base.threads import thread_count
+from zeropoint.distributed.group import ProcessGroup
 from zeropoint.nn import Module, Parameter
 from zeropoint.optim import Optimizer
 
@@ -30,7 +30,11 @@ def piece_length(token_bytes: int) -> int:
 
 
 def check_memory(
-    model: Module, footprint: Footprint, optimizer: Optimizer, lengths: np.ndarray, ranks: Ranks
+    model: Module,
+    footprint: Footprint,
+    optimizer: Optimizer,
+    lengths: np.ndarray,
+    ranks: ProcessGroup,
 ) -> int:
     """The bytes that a rank needs for a step on rows of these `lengths`. Refuse what can't fit."""
     held = sum(p.data.nbytes for p in model.parameters())

@@ -16,9 +16,11 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import free_memory
 from zeropoint.base.notices import notice, size_text
 from zeropoint.base.optional import is_installed
-from zeropoint.base.ranks import Ranks, world
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import thread_count
+from zeropoint.distributed.broadcast import broadcast_checkpoint
+from zeropoint.distributed.data_parallel import weight_checksum
+from zeropoint.distributed.group import ProcessGroup, world
 from zeropoint.hub.folders import staged
 from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
@@ -34,17 +36,15 @@ from zeropoint.training.callbacks import (
     Saver,
     Validation,
 )
-from zeropoint.training.dealing import weight_checksum
+from zeropoint.training.config import TrainConfig, has_decay, make_updater
 from zeropoint.training.loop import Loop, Position, Row, evaluate
 from zeropoint.training.memory import Footprint, check_memory, piece_length
-from zeropoint.training.mirror import mirrored
 from zeropoint.training.output import Output, claim_output, find_checkpoint, push_output
-from zeropoint.training.recipe import Recipe, has_decay, make_updater
 from zeropoint.training.run_folder import RunFolder
 from zeropoint.training.state import load_state, read_state, write_state
 from zeropoint.training.workers import Objective
 
-_USUAL = Recipe(accumulate=1, optimizer="adamw", weight_decay=0.0, schedule="cosine", seed=0)
+_USUAL = TrainConfig(accumulate=1, optimizer="adamw", weight_decay=0.0, schedule="cosine", seed=0)
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,18 @@ class Task(Protocol):
     loaded_from: Source | None
     usual_steps: int  # by default, the data is read until there are this many, or ten times
 
-    def defaults(self, given: Recipe) -> Recipe: ...
+    def defaults(self, given: TrainConfig) -> TrainConfig: ...
 
-    def read(self, recipe: Recipe) -> tuple[Rows, Rows | None]:
+    def read(self, recipe: TrainConfig) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to validate on."""
 
-    def identity(self, recipe: Recipe) -> str:
+    def identity(self, recipe: TrainConfig) -> str:
         """A hash of what the run needs of the model and doesn't store in its checkpoints."""
 
-    def footprint(self, recipe: Recipe) -> Footprint:
+    def footprint(self, recipe: TrainConfig) -> Footprint:
         """What the model will take in training, once `start` has made it ready."""
 
-    def start(self, recipe: Recipe, checkpoint: Source | None, out: Path | None) -> None:
+    def start(self, recipe: TrainConfig, checkpoint: Source | None, out: Path | None) -> None:
         """Make the model ready to train, with the weights of `checkpoint` if there is one."""
 
     def write(self, staging: Path, folder: Path) -> None:
@@ -86,7 +86,7 @@ class Task(Protocol):
     def merge(self) -> None: ...
 
 
-def run_training(task: Task, recipe: Recipe, output: Output) -> list[Row]:
+def run_training(task: Task, recipe: TrainConfig, output: Output) -> list[Row]:
     """Train the model of `task`, and return a row for each step.
 
     Under an MPI launcher every rank calls this, and only the lead touches the folder and the Hub.
@@ -96,7 +96,9 @@ def run_training(task: Task, recipe: Recipe, output: Output) -> list[Row]:
     with ranks.together(), ExitStack() as stack:
         ranks.check_same(lambda: {"having an output folder": bool(folder), **recipe.given()})
         ranks.lead("checking the output", lambda: claim_output(output, folder, stack))
-        with mirrored(ranks, lambda: find_checkpoint(output, folder, task.loaded_from)) as found:
+        with broadcast_checkpoint(
+            ranks, lambda: find_checkpoint(output, folder, task.loaded_from)
+        ) as found:
             run = _Run(task, recipe, folder, found, ranks)
             run.start()
         history = run.train()
@@ -112,14 +114,14 @@ class _Run:
     def __init__(
         self,
         task: Task,
-        given: Recipe,
+        given: TrainConfig,
         folder: RunFolder | None,
         checkpoint: Source | None,
-        ranks: Ranks,
+        ranks: ProcessGroup,
     ) -> None:
         self.task, self.folder, self.checkpoint, self.ranks = task, folder, checkpoint, ranks
         self.stored = self.checkpoint and read_state(self.checkpoint).section("run")
-        earlier = Recipe.stored_in(self.checkpoint)
+        earlier = TrainConfig.stored_in(self.checkpoint)
         self._refuse(given.differences(earlier))
         recipe = given.over(earlier)
         recipe = recipe.over(task.defaults(recipe)).over(_USUAL)
@@ -180,7 +182,7 @@ class _Run:
             _plot(folder.plot, history.rows)
         return history.rows
 
-    def _compare(self, stored: Settings, earlier: Recipe) -> Position:
+    def _compare(self, stored: Settings, earlier: TrainConfig) -> Position:
         """Where to resume, if this is the run that was stored."""
         inputs = stored.section("inputs").values
         self._refuse([f"{k} is not the same" for k, v in self.inputs.items() if inputs.get(k) != v])
@@ -267,7 +269,7 @@ class _Run:
         notice(f"Saved in {folder}.")
 
 
-def _with_length(recipe: Recipe, rows: int, usual_steps: int) -> Recipe:
+def _with_length(recipe: TrainConfig, rows: int, usual_steps: int) -> TrainConfig:
     """The recipe with its length in steps. A small file is read several times by default."""
     per_epoch = math.ceil(math.ceil(rows / (recipe.batch_size or 1)) / (recipe.accumulate or 1))
     epochs = recipe.epochs or min(math.ceil(usual_steps / per_epoch), 10)

@@ -21,7 +21,7 @@ from zeropoint.nn import seeded
 
 
 @dataclass
-class Outcome:
+class LossOutput:
     """What an objective returns: sums over a piece, and the `weight` that makes them means."""
 
     loss: Tensor
@@ -31,10 +31,10 @@ class Outcome:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another rank gets the numbers, without the graph."""
-        return Outcome, (Tensor(self.loss.data), self.weight, self.metrics, self.count)
+        return LossOutput, (Tensor(self.loss.data), self.weight, self.metrics, self.count)
 
 
-Objective = Callable[[Any], Outcome]
+Objective = Callable[[Any], LossOutput]
 Result = TypeVar("Result")
 
 
@@ -65,14 +65,14 @@ class Workers:
         pieces: Mapping[int, Any],
         params: Sequence[Tensor],
         seed: list[int],
-    ) -> dict[int, Outcome]:
+    ) -> dict[int, LossOutput]:
         """The outcome of each piece by its number, which with `seed` fixes its random numbers.
 
         `.grad` of the `params` becomes that of the summed loss.
         """
         sums, numbers = {id(parameter): _OrderedSum() for parameter in params}, list(pieces)
 
-        def work(index: int) -> Outcome:
+        def work(index: int) -> LossOutput:
             outcome, unreached = objective(pieces[numbers[index]]), dict(sums)
             for leaf, terms in outcome.loss._gradients():
                 if id(leaf) in unreached:
@@ -104,7 +104,7 @@ class Workers:
             return [task.result() for task in tasks]
 
 
-def means(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def means(outcomes: Sequence[LossOutput]) -> dict[str, float]:
     """The loss and each metric, per unit of weight."""
     totals: Counter[str] = Counter()
     for outcome in outcomes:

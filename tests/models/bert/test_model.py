@@ -37,7 +37,7 @@ def test_outputs_and_gradients_match_transformers(kind, backend):
     assert_allclose(*(real_part(x, record) for x in (result.data, record["segmented"])), atol=2e-5)
     (result * record["upstream"]).sum().backward()
     gradients = {
-        f"gradient.{model._form.names.stored(name)}": parameter.grad
+        f"gradient.{model._spec.names.stored(name)}": parameter.grad
         for name, parameter in model.named_parameters()
         if parameter.grad is not None
     }

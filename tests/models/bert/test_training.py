@@ -9,9 +9,9 @@ from tests.models.bert.samples import REFERENCES, ROWS, copy_of, load, output, r
 from tests.tiny import run_command, write_rows
 from zeropoint import Bert, ZeroPointError
 from zeropoint.cli.commands import zeropoint
-from zeropoint.models.task import score_data
-from zeropoint.text.data.masking import Masker
-from zeropoint.training.recipe import Recipe
+from zeropoint.data.masking import Masker
+from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.task import score_data
 
 TEXTS = [row["text"] for row in ROWS]
 LABELLED = {"label_column": "topic", "val_fraction": 0}
@@ -44,7 +44,7 @@ def test_a_new_classifier_starts_better_than_chance_and_a_trained_one_is_kept():
     model = load("plain", labels=["sky", "pet", "unseen", "fruit"])
     model.finetune(ROWS, steps=1, lr=0)
     assert model.labels == ["sky", "pet", "unseen", "fruit"]
-    assert score_data(model, ROWS, Recipe())["accuracy"] > 0.6
+    assert score_data(model, ROWS, TrainConfig())["accuracy"] > 0.6
     before = output(model)
     model.finetune(ROWS[:10], steps=1, lr=0)
     assert_array_equal(output(model), before)
@@ -95,7 +95,7 @@ def test_recomputing_gives_the_same_weights(tmp_path):
 
 
 def test_masked_word_scores_do_not_depend_on_the_batch_size():
-    one, five = (score_data(load("words"), ROWS, Recipe(batch_size=n)) for n in (1, 5))
+    one, five = (score_data(load("words"), ROWS, TrainConfig(batch_size=n)) for n in (1, 5))
     assert one == pytest.approx(five, rel=1e-5)
 
 

@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from zeropoint import Tensor, ZeroPoint, ZeroPointError
+from zeropoint import Tensor, ZeroPoint, ZeroPointError, conversion
 from zeropoint.cli.commands import zeropoint
-from zeropoint.kernels.slots import Layout
-from zeropoint.models import conversion
+from zeropoint.conversion import texts
+from zeropoint.conversion.fitting import fit_layer
+from zeropoint.conversion.observer import Observer
+from zeropoint.data import load_examples
+from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.architectures import gpt2, llama
-from zeropoint.models.conversion import texts
-from zeropoint.models.conversion.fitting import fit_layer
-from zeropoint.models.conversion.observer import Observer
 from zeropoint.models.mixers.slots import Slots
-from zeropoint.text.data import load_examples
 from zeropoint.text.new_tokenizer import train_tokenizer
 
 TEXT = Path(json.decoder.__file__).read_text(encoding="utf-8")

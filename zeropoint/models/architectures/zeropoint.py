@@ -6,7 +6,7 @@ The defaults suit training from scratch. A conversion sets the keys that keep a 
 import numpy as np
 
 from zeropoint.base.settings import Settings
-from zeropoint.kernels.slots import Layout
+from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.architectures import Architecture, llama
 from zeropoint.models.attention import Attention
 from zeropoint.models.decoder import Decoder

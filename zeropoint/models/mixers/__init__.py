@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from zeropoint.autograd import Tensor
-from zeropoint.models.span import Span
+from zeropoint.models.span import ForwardContext
 from zeropoint.nn import Module
 
 
 class State(Protocol):
     """What one mixer remembers between calls."""
 
-    rewinds: bool  # Whether a smaller `Span.start` is enough to forget the tokens after it.
+    rewinds: (
+        bool  # Whether a smaller `ForwardContext.start` is enough to forget the tokens after it.
+    )
 
     @property
     def nbytes(self) -> int: ...
@@ -28,7 +30,7 @@ class Mixer(Module, ABC):
         """The state before any token."""
 
     @abstractmethod
-    def forward(self, qkv: Tensor, x: Tensor, span: Span, state: Any) -> Tensor:
+    def forward(self, qkv: Tensor, x: Tensor, span: ForwardContext, state: Any) -> Tensor:
         """Mix (batch, time, heads + 2 * kv_heads, head_dim) into (batch, time, heads * head_dim).
 
         Queries and keys have their positions already. x is the layer's normalised input. With a

@@ -5,12 +5,12 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.autograd.tensor import constant
-from zeropoint.kernels.attention import cached_attention
+from zeropoint.kernels.numpy.attention import cached_attention
 from zeropoint.models.mixers import Mixer
-from zeropoint.models.span import Span
+from zeropoint.models.span import ForwardContext
 
 
-class KeyValues:
+class KVCache:
     """Keys and values, each (batch, kv_heads, capacity, head_dim)."""
 
     rewinds = True
@@ -37,10 +37,12 @@ class FullAttention(Mixer):
     def __init__(self, kv_heads: int, head_dim: int, dropout: float = 0.0) -> None:
         self.kv_heads, self.head_dim, self.dropout = kv_heads, head_dim, dropout
 
-    def new_state(self, batch_size: int) -> KeyValues:
-        return KeyValues(batch_size, self.kv_heads, self.head_dim)
+    def new_state(self, batch_size: int) -> KVCache:
+        return KVCache(batch_size, self.kv_heads, self.head_dim)
 
-    def forward(self, qkv: Tensor, x: Tensor, span: Span, state: KeyValues | None) -> Tensor:
+    def forward(
+        self, qkv: Tensor, x: Tensor, span: ForwardContext, state: KVCache | None
+    ) -> Tensor:
         if state is None:
             return F.causal_attention(qkv, self.kv_heads, self.dropout if span.training else 0.0)
         return constant(

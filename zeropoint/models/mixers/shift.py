@@ -9,7 +9,7 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.functional.slots import token_shift
 from zeropoint.models.mixers import Mixer, State
-from zeropoint.models.span import Span
+from zeropoint.models.span import ForwardContext
 
 
 class ShiftedState:
@@ -42,7 +42,9 @@ class Shifted(Mixer):
         latest = np.zeros((batch_size, *self.shape), np.float32)
         return ShiftedState(self.inner.new_state(batch_size), latest)
 
-    def forward(self, qkv: Tensor, x: Tensor, span: Span, state: ShiftedState | None) -> Tensor:
+    def forward(
+        self, qkv: Tensor, x: Tensor, span: ForwardContext, state: ShiftedState | None
+    ) -> Tensor:
         if state is None:
             nothing = np.zeros((len(qkv), *self.shape), qkv.dtype)
             return self.inner(token_shift(qkv, self.shift, nothing), x, span, None)

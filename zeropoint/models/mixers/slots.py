@@ -6,13 +6,13 @@ import numpy as np
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import recording
+from zeropoint.autograd.graph import grad_enabled
 from zeropoint.autograd.tensor import constant
 from zeropoint.functional.slots import slot_attention
-from zeropoint.kernels.slot_attention import Terms, cached_slot_attention
-from zeropoint.kernels.slots import Entries, Layout
+from zeropoint.kernels.numpy.slot_attention import Terms, cached_slot_attention
+from zeropoint.kernels.numpy.slots import Entries, Layout
 from zeropoint.models.mixers import Mixer
-from zeropoint.models.span import Span
+from zeropoint.models.span import ForwardContext
 from zeropoint.nn import initializers
 
 
@@ -52,7 +52,7 @@ class _FixedState(Mixer):
         """The logarithm of each token's mass, before it is bounded: (batch, time, kv_heads)."""
         return Tensor(np.zeros((*x.shape[:2], self.kv_heads), x.dtype))
 
-    def forward(self, qkv: Tensor, x: Tensor, span: Span, state: Memory | None) -> Tensor:
+    def forward(self, qkv: Tensor, x: Tensor, span: ForwardContext, state: Memory | None) -> Tensor:
         gates, metric = self.gates(x), self.metric.data
         if state is None:
             learned = self.count_bias, self.spread_bias, self.spread_scale
@@ -84,7 +84,9 @@ class Slots(_FixedState):
     def gates(self, x: Tensor) -> Tensor:
         if not self.gated:
             return super().gates(x)
-        if x.data.shape[1] == 1 and not recording.get():  # Too small to be worth a kernel's launch.
+        if (
+            x.data.shape[1] == 1 and not grad_enabled.get()
+        ):  # Too small to be worth a kernel's launch.
             return constant(
                 np.vecdot(x.data[:, :, None], self.gate_weight.data) + self.gate_bias.data
             )

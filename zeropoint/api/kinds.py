@@ -1,0 +1,75 @@
+"""The kinds of pretrained model, and what to say when one is taken for the other."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.settings import Settings
+from zeropoint.models.architectures import model_types
+
+if TYPE_CHECKING:
+    from zeropoint.api.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class Kind:
+    class_name: str
+    module: str
+    description: str
+    uses: str
+
+
+DECODER = Kind(
+    "ZeroPoint",
+    "language_model",
+    "a language model, which writes text and has no embeddings, masks or labels",
+    "generate or chat, or `zeropoint generate`",
+)
+ENCODER = Kind(
+    "Bert",
+    "bert",
+    "a BERT encoder, which reads text and can't write any",
+    "fill_mask, embed or classify, or `zeropoint embed`",
+)
+
+
+def kind_of(config: Settings) -> Kind:
+    """The kind that a config's `model_type` belongs to."""
+    return ENCODER if config.choice("model_type", [*model_types(), "bert"]) == "bert" else DECODER
+
+
+def class_of(config: Settings) -> type[Pretrained]:
+    """The class that runs a config. Only that one is imported."""
+    kind = kind_of(config)
+    return getattr(importlib.import_module(f"{__package__}.{kind.module}"), kind.class_name)
+
+
+def require_kind(config: Settings, wanted: Kind) -> None:
+    """Refuse a config of another kind, and say what runs it."""
+    if not isinstance(config, Settings):
+        raise ZeroPointError(
+            f"Make a model with {wanted.class_name}.from_pretrained or from_config."
+        )
+    if (kind := kind_of(config)) != wanted:
+        raise ZeroPointError(
+            f"{config.where} is that of {kind.description}. Load it with "
+            f"{kind.class_name}.from_pretrained, and use {kind.uses}."
+        )
+
+
+def wrong_kind(kind: Kind) -> Callable[..., NoReturn]:
+    """A stand-in, on a model of this kind, for a method of the other kind."""
+    other = ENCODER if kind == DECODER else DECODER
+
+    def refuse(*arguments: object, **keywords: object) -> NoReturn:
+        """Not for this kind of model: the error says what to use."""
+        raise ZeroPointError(
+            f"This is {kind.description}. Use {kind.uses}; or load another model with "
+            f"{other.class_name}.from_pretrained."
+        )
+
+    return refuse

@@ -1,0 +1,270 @@
+"""ZeroPoint: the one class for causal language models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeropoint import functional as F
+from zeropoint.api.checkpoint import CheckpointSpec
+from zeropoint.api.kinds import DECODER, require_kind, wrong_kind
+from zeropoint.api.pretrained import Pretrained
+from zeropoint.autograd import Tensor
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.notices import notice
+from zeropoint.base.settings import Settings, write_json
+from zeropoint.base.threads import using_threads
+from zeropoint.functional.checks import as_indices, shape_error
+from zeropoint.functional.losses import IGNORED, LOGITS_AT_ONCE
+from zeropoint.hub.source import Source
+from zeropoint.hub.tensors import TensorFiles
+from zeropoint.inference.generation import PREFILL_CHUNK, Generation
+from zeropoint.inference.sampling import Keywords, Options
+from zeropoint.kernels.numpy.losses import cross_entropy_in_place
+from zeropoint.models.architectures import find_architecture
+from zeropoint.models.cache import Cache
+from zeropoint.models.decoder import Decoder, as_batch
+from zeropoint.models.weights import fold_tied
+from zeropoint.nn.initializers import normal
+from zeropoint.nn.linear import Linear
+from zeropoint.nn.parameter import deferred_weights
+from zeropoint.text.batching import padded
+
+if TYPE_CHECKING:
+    from zeropoint.data import Data
+    from zeropoint.training.config import TrainConfig
+    from zeropoint.training.objectives.next_token import NextToken
+
+Messages = Sequence[Mapping[str, Any]]
+
+GENERATION_CONFIG = "generation_config.json"
+_HEAD = "lm_head.weight"
+
+# Options of transformers that change its text and that we lack, with the value that turns each off.
+_UNUSED_OPTIONS = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "suppress_tokens": []}
+
+
+class ZeroPoint(Pretrained):
+    """A causal language model. Make one with `from_pretrained` or `from_config`.
+
+    `config` and `generation_config` are dicts with the keys of the files of those names.
+    """
+
+    def __init__(self, config: Settings) -> None:
+        require_kind(config, DECODER)
+        self._architecture = find_architecture(config)
+        config = Settings({**self._architecture.defaults, **config.values}, config.where)
+        super().__init__(config)
+        self.generation_config: dict[str, Any] = {}
+        self.model: Decoder = self._architecture.build(config)
+        vocab_size, width = self.model.embed_tokens.weight.shape
+        if config.flag("tie_word_embeddings"):
+            with deferred_weights():
+                self.lm_head = Linear(width, vocab_size, bias=False)
+            self.lm_head.weight = self.model.embed_tokens.weight
+        else:
+            self.lm_head = Linear(
+                width, vocab_size, False, normal(config.number("initializer_range"))
+            )
+        self.eval()
+
+    embed = classify = fill_mask = wrong_kind(DECODER)
+
+    # Checkpoints and training
+
+    @property
+    def _spec(self) -> CheckpointSpec:
+        chats = self.tokenizer is not None and self.tokenizer.chat_template is not None
+        usage = "chat" if chats else "language_model"
+        return CheckpointSpec(self._architecture.class_name, self._architecture.names, usage=usage)
+
+    def _read_extras(self, source: Source, overlay: Source) -> None:
+        source = overlay if overlay.has(GENERATION_CONFIG) else source
+        self.generation_config = config = source.read_json(GENERATION_CONFIG) or {}
+        unused = [key for key, off in _UNUSED_OPTIONS.items() if config.get(key) not in (None, off)]
+        if unused:
+            notice(f"{source.name} asks for {listing(unused)}, which ZeroPoint's generation lacks.")
+
+    def _write_extras(self, folder: Path) -> None:
+        if self.generation_config:
+            write_json(folder / GENERATION_CONFIG, self.generation_config)
+
+    def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
+        names = self._architecture.names
+        found, embedding = names.found(files), names.stored("model.embed_tokens.weight")
+        if self.config["tie_word_embeddings"] and not fold_tied(files, found, _HEAD, embedding):
+            self.config["tie_word_embeddings"] = False
+            vocab_size, width = self.lm_head.weight.shape
+            with deferred_weights():
+                self.lm_head = Linear(width, vocab_size, bias=False).eval()
+        return found
+
+    def _task(self, data: Data, val_data: Data | None, given: TrainConfig) -> NextToken:
+        from zeropoint.training.objectives.next_token import (
+            NextToken,  # Generation needn't wait for this.
+        )
+
+        return NextToken(self, data, val_data)
+
+    # Logits and losses
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a sequence may have, or None if there is no limit."""
+        return self.model.context
+
+    def forward(
+        self, ids: ArrayLike, attention_mask: ArrayLike | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """Ids (batch, time) to logits (batch, time, vocab). A cache is advanced.
+
+        The mask is 1 for a token and 0 for padding, which may stand anywhere and changes nothing.
+        """
+        with using_threads():
+            logits = self.lm_head(self.model(ids, attention_mask, cache))
+        return logits if cache is None else logits.detach()
+
+    def loss(
+        self,
+        ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+    ) -> Tensor:
+        """The mean loss of predicting each label (by default, each id) from the ids before it.
+
+        Labels line up with the ids. Padding and labels of -100 are left out.
+        """
+        ids, real = as_batch(ids, attention_mask)
+        labels = ids if labels is None else np.asarray(labels)
+        if labels.shape != ids.shape:
+            raise shape_error("loss", ids=ids, labels=labels)
+        # A token's target is the label of the next real token in its row.
+        rows, columns = np.nonzero(real)
+        followed = rows[:-1] == rows[1:]
+        targets = np.full(ids.shape, IGNORED)
+        following = labels[rows[1:][followed], columns[1:][followed]]
+        following = as_indices(following, len(self.lm_head.weight), "Labels", IGNORED)
+        targets[rows[:-1][followed], columns[:-1][followed]] = following
+        with using_threads():
+            return F.linear_cross_entropy(self.model(ids, real), self.lm_head.weight, targets)
+
+    def score(self, text: str) -> np.ndarray:
+        """The log-probability of each token of `text` after the first."""
+        ids = np.array([self._require_tokenizer().encode(text)], np.int64)
+        self.model.check_length(ids.size)
+        inputs, cache, scores = ids[:, :-1], self.new_cache(), [np.zeros(0, np.float32)]
+        targets = as_indices(ids[0, 1:], len(self.lm_head.weight), "Ids")
+        step = max(min(PREFILL_CHUNK, LOGITS_AT_ONCE // len(self.lm_head.weight)), 1)
+        for start in range(0, len(targets), step):
+            logits = self(inputs[:, start : start + step], cache=cache).data[0]
+            scores.append(-cross_entropy_in_place(logits, targets[start : start + step]))
+        return np.concatenate(scores)
+
+    # Decoding
+
+    def new_cache(self, batch_size: int = 1) -> Cache:
+        """Empty decoding state for `batch_size` sequences."""
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ZeroPointError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
+        return self.model.new_cache(batch_size)
+
+    def _next_logits(self, rows: Sequence[Sequence[int]], cache: Cache) -> np.ndarray:
+        """Add each row's ids to the cache, and return (batch, vocab) logits for what follows."""
+        ids, real = padded(rows)
+        with using_threads():
+            hidden = self.model(ids, real, cache).data
+            return self.lm_head(Tensor(hidden[np.arange(len(rows)), real.sum(axis=1) - 1])).data
+
+    @overload
+    def generate(self, prompt: str, **options: Unpack[Keywords]) -> str: ...
+
+    @overload
+    def generate(self, prompt: list[str], **options: Unpack[Keywords]) -> list[str]: ...
+
+    def generate(self, prompt: str | list[str], **options: Unpack[Keywords]) -> str | list[str]:
+        """The continuation of a prompt, or of each in a list, which runs as one batch.
+
+        Options that are left out come from `generation_config`. Failing that: greedy, with no
+        filters, for 256 tokens or as many as fit. A temperature above 0 turns sampling on.
+        """
+        if not isinstance(prompt, list | tuple):
+            return "".join(self.stream(prompt, **options))
+        prompts = [self._encode(text) for text in prompt]
+        return self._generation(prompts, options).texts() if prompts else []
+
+    def stream(self, prompt: str, **options: Unpack[Keywords]) -> Generation:
+        """An iterator of pieces of text that join to what `generate` returns."""
+        return self._generation([self._encode(prompt)], options)
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[False] = False,
+        cache: Cache | None = None,
+        **options: Unpack[Keywords],
+    ) -> str: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[True],
+        cache: Cache | None = None,
+        **options: Unpack[Keywords],
+    ) -> Generation: ...
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: bool = False,
+        cache: Cache | None = None,
+        **options: Unpack[Keywords],
+    ) -> str | Iterator[str]:
+        """The assistant's reply to `[{"role": ..., "content": ...}, ...]`.
+
+        Pass the same `new_cache()` with each turn, and only what is new will be read.
+        """
+        checks.instance("stream", stream, int | None, "True or False")
+        if cache is not None:
+            self.model.check_cache(cache, 1)
+        reply = self._generation([self._require_tokenizer().encode_chat(messages)], options, cache)
+        return reply if stream else "".join(reply)
+
+    def _generation(
+        self, prompts: list[list[int]], options: Keywords, cache: Cache | None = None
+    ) -> Generation:
+        if not all(prompts):
+            raise ZeroPointError(
+                "The prompt is empty, and the model has no start token. Give text."
+            )
+        settled = Options.settle(options, self.generation_config)
+        if not settled.do_sample and any(map(options.get, ("top_k", "top_p", "min_p"))):
+            notice("top_k, top_p and min_p do nothing without sampling. Give a temperature.")
+        return Generation(
+            self, self._require_tokenizer(), prompts, settled, self._end_tokens(), cache
+        )
+
+    def _end_tokens(self) -> list[int]:
+        """Every id that the tokenizer or either config names as ending a text."""
+        tokens = [self._require_tokenizer().eos_token_id]
+        for config in (self.generation_config, self.config):
+            named = config.get("eos_token_id")
+            tokens += named if isinstance(named, list) else [named]
+        vocabulary = range(len(self.lm_head.weight))
+        return [token for token in tokens if isinstance(token, int) and token in vocabulary]
+
+    def _encode(self, prompt: str) -> list[int]:
+        if isinstance(prompt, Mapping):
+            raise ZeroPointError("A prompt must be a str. For a list of messages, use chat.")
+        tokenizer = self._require_tokenizer()
+        start = tokenizer.bos_token_id
+        return tokenizer.encode(prompt) or ([] if start is None else [start])

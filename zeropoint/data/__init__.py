@@ -1,0 +1,11 @@
+"""From users' files to tokenized examples.
+
+files -> decoding -> rows (json_rows, table_rows) -> columns -> windows or answers -> cache
+"""
+
+from zeropoint.data.columns import Columns
+from zeropoint.data.examples import Examples
+from zeropoint.data.files import Data
+from zeropoint.data.loading import load_examples, read_texts
+
+__all__ = ["Columns", "Data", "Examples", "load_examples", "read_texts"]

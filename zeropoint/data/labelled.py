@@ -1,0 +1,204 @@
+"""Rows that each stay one example: a text to embed, or a text with its label."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.notices import notice
+from zeropoint.data.cache import store
+from zeropoint.data.columns import find_column
+from zeropoint.data.decoding import TextFile
+from zeropoint.data.examples import Example, Examples
+from zeropoint.data.files import Data, Input
+from zeropoint.data.loading import open_inputs
+from zeropoint.data.records import cell_text, describe_layout, located
+from zeropoint.data.report import Report, counted, summary
+from zeropoint.data.row import Row
+from zeropoint.data.rows import holds_rows, read_rows
+from zeropoint.data.table_rows import MissingHeaderError
+from zeropoint.functional.losses import IGNORED
+from zeropoint.text.batching import cut
+from zeropoint.text.tokenizer import Tokenizer
+
+_USUAL_NAMES = {"text": ("text", "sentence"), "label": ("label", "labels")}
+_ROW_NUMBERS = re.compile(r"|(.*[\W_])?(id|idx|index|key|uuid)|unnamed: \d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """For each part of a row, "text" and perhaps "label": the column that the user named."""
+
+    named: Mapping[str, str | None]
+
+    def recognise(self, names: Sequence[str]) -> dict[str, str] | None:
+        """Which of `names` holds each part. The last part may be the last column left."""
+        found = {}
+        for part, name in self.named.items():
+            columns = (find_column(names, x) for x in ([name] if name else _USUAL_NAMES[part]))
+            if column := next(filter(None, columns), None):
+                found[part] = column
+        missing = [part for part in self.named if part not in found]
+        unused = (name for name in names if name not in found.values())
+        others = [name for name in unused if not _ROW_NUMBERS.fullmatch(str(name))]
+        if len(found) == len(missing) == len(others) == 1 and not self.named[missing[0]]:
+            found[missing[0]] = others[0]
+        return found if len(set(found.values())) == len(self.named) else None
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        try:
+            return self.recognise(names) is not None
+        except ZeroPointError:
+            return True  # The names are ambiguous, which is reported with the first row's line.
+
+    def error(self, where: str, found: str) -> ZeroPointError:
+        expected = " and ".join(repr(name or part) for part, name in self.named.items())
+        flags = " and ".join(f"--{part}-column" for part in self.named)
+        return ZeroPointError(
+            f"{where}: expected {expected}, but {found}. Name yours with {flags}."
+        )
+
+
+def read_row_texts(data: Data, column: str | None = None) -> list[str]:
+    """The text of each row, or of each line of a text file. An empty cell keeps its place."""
+    texts, wanted = [], _Wanted({"text": column})
+    inputs, reports = open_inputs(data)
+    for source, report in zip(inputs, reports, strict=True):
+        for parts, place in _parts(source, wanted, report):
+            if not parts["text"].strip():
+                report.count("kept with an empty text", place)
+            texts.append(parts["text"])
+            report.rows += 1
+    if not texts:
+        raise ZeroPointError(f"The data has no texts.\n{summary(reports)}")
+    notice(summary(reports))
+    return texts
+
+
+def load_labelled(
+    data: Data,
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    labels: Sequence[str] | None = None,
+) -> tuple[Examples, list[str]]:
+    """Examples whose last label is the number of their row's, and the names of those numbers.
+
+    Given `labels`, any other is an error. Else they are those of the data, in natural order.
+    """
+    rows, known = [], set(labels or ())
+    wanted = _Wanted({"text": text_column, "label": label_column})
+    inputs, reports = open_inputs(data)
+    for source, report in zip(inputs, reports, strict=True):
+        for parts, place in _parts(source, wanted, report):
+            label = parts["label"].strip()
+            if not label or not parts["text"].strip():
+                report.count("skipped for an empty text or label", place)
+                continue
+            if labels and label not in known:
+                raise _unknown_label(f"{report.name}, {place}", label, labels)
+            if len(ids := tokenizer.encode(parts["text"])) > seq_len:
+                report.count(f"cut to {seq_len} tokens", place)
+            rows.append((np.array(cut(ids, seq_len), np.int32), label))
+            report.rows += 1
+    if not rows:
+        raise ZeroPointError(f"The data has no row with a text and a label.\n{summary(reports)}")
+    notice(summary(reports))
+    names = list(labels or _found_labels(Counter(label for _, label in rows)))
+    numbers = {name: number for number, name in enumerate(names)}
+    examples = store((_example(ids, numbers[name]), row) for row, (ids, name) in enumerate(rows))
+    assert examples is not None
+    return examples, names
+
+
+def _parts(source: Input, wanted: _Wanted, report: Report) -> Iterator[tuple[dict[str, str], str]]:
+    """The wanted cells of each row, and its place."""
+    current = wanted
+    try:
+        for row in _rows(source, wanted, report):
+            with located(report, row.place):
+                layout = current.recognise(list(row.values)) or {}
+                parts = {part: _cell(row.values[name], part) for part, name in layout.items()}
+            if not layout:
+                found = f"it has {listing(map(repr, row.values), 10) or 'no columns'}"
+                raise current.error(f"{report.name}, {row.place}", found)
+            current = _Wanted(layout)  # The first row settles the columns.
+            report.note(describe_layout(layout, row))
+            yield parts, row.place
+    except MissingHeaderError as error:
+        raise wanted.error(report.name, str(error)) from None
+
+
+def _rows(source: Input, wanted: _Wanted, report: Report) -> Iterator[Row]:
+    opened = source if isinstance(source, list) else TextFile(source)
+    if isinstance(opened, TextFile):
+        report.note(opened.encoding)
+    if isinstance(opened, list) or holds_rows(opened):
+        yield from read_rows(opened, wanted.is_header, report)
+        return
+    if any(wanted.named.values()) or "label" in wanted.named:
+        raise ZeroPointError(
+            f"{report.name} is read as plain text, which has no columns. Give a file that ends in "
+            ".csv, .tsv, .jsonl or .json."
+        )
+    report.note("a text to a line")
+    with opened.open() as lines:
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                yield Row({"text": line.rstrip("\r\n")}, f"line {number}")
+            else:
+                report.count("skipped as empty", f"line {number}")
+
+
+def _cell(value: Any, part: str) -> str:
+    if part == "text":
+        return cell_text(value, part)
+    if isinstance(value, list | tuple | dict):
+        raise ZeroPointError(f"the label must be one name or number, but is {value!r:.60}.")
+    label = cell_text(value.item() if isinstance(value, np.generic) else value, part)
+    # A column of whole numbers with a gap in it comes out of pandas as 1.0, 2.0 and so on.
+    return re.sub(r"^\s*(-?\d+)\.0+\s*$", r"\1", label)
+
+
+def _found_labels(counts: Counter[str]) -> list[str]:
+    """Sorted so that 10 follows 9, and labels that are the numbers from 0 keep those numbers."""
+    names = sorted(counts, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name) + name)
+    if len(names) < 2:
+        raise ZeroPointError(
+            f"Every row has the label {names[0]!r:.60}, and a classifier needs at least two. "
+            "Check the data and --label-column."
+        )
+    if len(names) == counts.total() > 20:
+        raise ZeroPointError(
+            f"Each of the {len(names):,} rows has a label of its own, such as {names[0]!r:.60}, "
+            "so this is not a column of classes. Check --label-column."
+        )
+    spellings = Counter(name.casefold() for name in names)
+    if alike := [repr(name) for name in names if spellings[name.casefold()] > 1]:
+        notice(f"These labels differ only in letter case, and are kept apart: {listing(alike)}")
+    if rare := [repr(name) for name in names if counts[name] == 1]:
+        notice(f"{counted(len(rare), 'label')} with only one row: {listing(rare)}")
+    return names
+
+
+def _unknown_label(where: str, label: str, labels: Sequence[str]) -> ZeroPointError:
+    close = get_close_matches(label[:200], labels, n=1)
+    return ZeroPointError(
+        f"{where}: the label {label!r:.60} is unknown. "
+        + (f"Did you mean {close[0]!r}? " if close else "")
+        + f"Use one of the classifier's, {listing(map(repr, labels), 10)}; or train one for all "
+        "the labels of --data, with `zeropoint finetune --new-head`."
+    )
+
+
+def _example(ids: np.ndarray, label: int) -> Example:
+    labels = np.full(len(ids), IGNORED)
+    labels[-1] = label
+    return Example(ids, labels, 0)

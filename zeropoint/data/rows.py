@@ -1,0 +1,43 @@
+"""One way to read rows, whatever their format. What the columns mean is up to the caller."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.data.decoding import TextFile
+from zeropoint.data.files import format_of
+from zeropoint.data.json_rows import read_json_values
+from zeropoint.data.report import Report
+from zeropoint.data.row import HeaderTest, Row
+from zeropoint.data.table_rows import read_table_rows
+
+
+def holds_rows(file: TextFile) -> bool:
+    """False for running text. The name decides; failing that, whether it begins like JSON rows."""
+    if known := format_of(file.path):
+        return known != "text"
+    with file.open() as text:
+        return re.match(r'\s*(\[\s*)?\{\s*"', text.read(1000)) is not None
+
+
+def read_rows(source: TextFile | list[Any], is_header: HeaderTest, report: Report) -> Iterator[Row]:
+    """The rows of a file or a list, one at a time. A bare string is a row with a "text" column."""
+    if isinstance(source, list):
+        values: Any = ((value, f"item {number}") for number, value in enumerate(source, start=1))
+    elif format_of(source.path) == "table":
+        values = read_table_rows(source, is_header, report)
+    else:
+        values = read_json_values(source, is_header, report)
+    for value, place in values:
+        if isinstance(value, str):
+            yield Row({"text": value}, place)
+        elif isinstance(value, Mapping):
+            yield Row(value, place)
+        elif value is None:
+            report.count("skipped as empty", place)
+        else:
+            raise ZeroPointError(
+                f'{report.name}, {place}: a row must be a string or look like {{"text": ...}}, '
+                f"but this is {value!r:.60}."
+            )

@@ -1,0 +1,1 @@
+"""Training across processes: the process group, MPI, data parallelism and sharded state."""

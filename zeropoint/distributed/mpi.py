@@ -1,0 +1,217 @@
+"""Several ranks, on mpi4py.
+
+Ranks decide everything in meetings, where each gives the name of the call that it is in and a
+value. A rank that fails goes to the next meeting with its error, so that all raise one and unwind
+in order. If the others don't come soon, it prints the error and has the launcher end the job.
+"""
+
+import atexit
+import faulthandler
+import math
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.launcher import SWITCH, launch
+from zeropoint.base.machine import core_ids
+from zeropoint.base.optional import require
+from zeropoint.base.threads import share_cores
+from zeropoint.distributed.group import ALONE, ProcessGroup, Value
+
+GRACE_SECONDS = 10  # that a failed rank waits for the others
+_TIMEOUT = "ZEROPOINT_MPI_TIMEOUT"
+_FAILED, _ENDED = "failing", "at the end of its program"
+_MOST_BYTES = 1 << 30  # in one message: older libraries count in 32 bits
+
+
+def join() -> ProcessGroup:
+    """Start MPI, and check that it sees the job that the launcher started."""
+    place, timeout = launch(), _timeout()
+    opt_out = f"To run separate copies, each with a folder of its own, set {SWITCH}=0."
+    # Starting waits for every rank with Python's lock held, so only this timer can end it.
+    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+    try:
+        mpi = require("mpi4py.MPI", "Running under an MPI launcher")
+    except ZeroPointError as error:
+        raise ZeroPointError(f"{error} {opt_out}") from None
+    except (RuntimeError, OSError) as error:
+        raise ZeroPointError(
+            f"mpi4py could not load an MPI library ({error}). Install the launcher's own, or "
+            "`pip install mpich` for both."
+        ) from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    rank, size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
+    if rank != place.rank or place.size not in (size, None):
+        raise ZeroPointError(
+            f"The launcher made this process rank {place.rank} of {place.size or 'several'}, but "
+            f"MPI has it as {rank} of {size}. Use the launcher that belongs to mpi4py's library, "
+            f"{mpi.get_vendor()[0]}, or with srun, the right --mpi option. {opt_out}"
+        )
+    return ALONE if size == 1 else MpiGroup(mpi, timeout)
+
+
+class MpiGroup(ProcessGroup):
+    """All the processes of the job. `bytes_sent` counts what this one has sent of arrays."""
+
+    def __init__(self, mpi: ModuleType, timeout: float) -> None:
+        self._mpi, self._timeout = mpi, timeout
+        # Apart, so that a failed rank's meeting is never matched with the others' arrays.
+        self._meetings, self._arrays = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._meetings.rank, self._meetings.size
+        self.bytes_sent = 0
+        self._is_waiting = False  # stays true if a wait is broken off, after which MPI is unusable
+        self._all_know = False  # whether the latest meeting ended in an error on every rank
+        host = socket.gethostname()
+        self._name = f"Rank {self.rank} on {host}"
+        atexit.register(self.leave)
+        places = self.gather("joining", (host, core_ids()))
+        neighbours = [cores for name, cores in places if name == host]
+        self.on_host = len(neighbours)
+        share_cores(neighbours)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._all_know = False
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def gather(self, what: str, value: Value) -> list[Value]:
+        return self._agreed(self._meet(what, value, self._timeout), {what})
+
+    def lead(self, what: str, action: Callable[[], Value]) -> Value:
+        with self.together():
+            self.is_acting = True
+            try:
+                result: Any = action() if self.is_lead else None
+            finally:
+                self.is_acting = False
+            # A push may take any time. A script may end with a save on the lead alone.
+            meeting = self._meet(what, result, self._timeout if self.is_lead else math.inf)
+            results = self._agreed(meeting, {what, _ENDED} if meeting[0][0] == what else {what})
+        return result if self.is_lead else results[0]
+
+    def leave(self) -> None:
+        """At exit: attend the others' meetings until they end too, so that none waits in vain."""
+        if self._mpi.Is_finalized():
+            return
+        if self._is_waiting or hasattr(sys, "last_value"):
+            self._fail(getattr(sys, "last_value", SystemExit(1)))
+        while any(what != _ENDED for what, _ in self._meet(_ENDED, None, math.inf)):
+            pass
+
+    def broadcast(self, array: np.ndarray, source: int = 0) -> None:
+        for part in _messages(array):
+            self._transfer(self._arrays.Ibcast(part, source), part.nbytes * (source == self.rank))
+
+    def move(self, array: np.ndarray, source: int, target: int) -> None:
+        for part in _messages(array) if source != target else ():
+            if source == self.rank:
+                self._transfer(self._arrays.Isend(part, target), part.nbytes)
+            else:
+                self._transfer(self._arrays.Irecv(part, source), 0)
+
+    def swap(self, sent: np.ndarray, sizes: Sequence[int], received: np.ndarray, size: int) -> None:
+        out, back = list(sizes), [size] * self.size
+        out[self.rank] = back[self.rank] = 0
+        request = self._arrays.Ialltoallv(_rows(sent, out), _rows(received, back))
+        self._transfer(request, sum(out) * sent.itemsize)
+
+    def pool(self, rows: np.ndarray, sizes: Sequence[int]) -> None:
+        request = self._arrays.Iallgatherv(self._mpi.IN_PLACE, _rows(rows, sizes))
+        self._transfer(request, sizes[self.rank] * rows.itemsize * (self.size - 1))
+
+    def _meet(self, what: str, value: Any, seconds: float) -> list[tuple[str, Any]]:
+        self._wait(self._meetings.Ibarrier(), seconds, f"while {what}", may_sleep=True)
+        self._is_waiting = True
+        meeting = self._meetings.allgather((what, value))
+        self._is_waiting = False
+        return meeting
+
+    def _agreed(self, meeting: list[tuple[str, Any]], allowed: set[str]) -> list[Any]:
+        """The values, if no rank has failed or is somewhere else."""
+        self._all_know = any(what not in allowed for what, _ in meeting)
+        if not self._all_know:
+            return [value for _, value in meeting]
+        for what, message in meeting:
+            if what == _FAILED:
+                raise ZeroPointError(message)
+        first = meeting[0][0]
+        rank, other = next((rank, what) for rank, (what, _) in enumerate(meeting) if what != first)
+        raise ZeroPointError(
+            f"Rank 0 is {first}, and rank {rank} is {other}. Every rank must make the same calls "
+            "to train, save and push, on the same data."
+        )
+
+    def _fail(self, error: BaseException) -> None:
+        """Tell the other ranks, unless they know, or else end the job."""
+        if self._all_know and not self._is_waiting:
+            return
+        is_plain = isinstance(error, ZeroPointError)
+        text = str(error) if is_plain else traceback.format_exception_only(error)[-1].strip()
+        message = f"{self._name} failed: {text}"
+        if not self._is_waiting:
+            with suppress(ZeroPointError, KeyboardInterrupt):
+                self._meet(_FAILED, message, GRACE_SECONDS)
+                self._all_know = True
+                return
+        if isinstance(error, Exception) and not is_plain:
+            traceback.print_exception(error)
+        self._abort(message, 130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    def _abort(self, message: str, status: int) -> NoReturn:
+        with suppress(OSError):
+            sys.stdout.flush()
+            print(message, file=sys.stderr, flush=True)
+        time.sleep(0.2)  # A launcher drops the output that it has not passed on yet.
+        self._mpi.COMM_WORLD.Abort(status)
+        os._exit(status)
+
+    def _transfer(self, request: Any, bytes_sent: int) -> None:
+        self._wait(request, self._timeout, "while exchanging arrays", may_sleep=False)
+        self.bytes_sent += bytes_sent
+
+    def _wait(self, request: Any, seconds: float, when: str, may_sleep: bool) -> None:
+        """MPI's own wait would take a whole core, hold back signals and never give up."""
+        self._is_waiting, started = True, time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - started) > seconds:
+                raise ZeroPointError(
+                    f"The other ranks did not answer for {seconds:g} s {when}. One may be stuck "
+                    f"or cut off. If it is only slow, set {_TIMEOUT} to more seconds."
+                )
+            if may_sleep and waited > 0.001:
+                time.sleep(min(waited / 100, 0.01))
+            elif hasattr(os, "sched_yield"):
+                os.sched_yield()
+        self._is_waiting = False
+
+
+def _timeout() -> int:
+    text = os.environ.get(_TIMEOUT, "").strip() or "1800"
+    if not (text.isdecimal() and 0 < int(text) < 10**9):
+        raise ZeroPointError(f"{_TIMEOUT} is {text!r}. Set it to a whole number of seconds.")
+    return int(text)
+
+
+def _messages(array: np.ndarray) -> list[np.ndarray]:
+    assert array.flags.c_contiguous
+    data = array.reshape(-1).view(np.uint8)
+    return [data[start : start + _MOST_BYTES] for start in range(0, len(data), _MOST_BYTES)]
+
+
+def _rows(matrix: np.ndarray, sizes: Sequence[int]) -> list[Any]:
+    """For MPI, the first sizes[r] items of each row r."""
+    return [matrix, (list(sizes), [row * matrix.shape[1] for row in range(len(matrix))])]

@@ -1,0 +1,82 @@
+"""Operations on a weight matrix, which may be held in float32, BF16 or int8."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
+from zeropoint.autograd.graph import Backward, SparseRowGrad, grad_enabled
+from zeropoint.autograd.tensor import constant
+from zeropoint.functional.checks import as_indices, shape_error
+from zeropoint.kernels.formats import dequantize
+from zeropoint.kernels.numpy import matmul as kernels
+
+
+def linear(
+    x: TensorLike, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """x @ weight.T + bias + residual, for x (..., in), weight (out, in) and bias (out,)."""
+    x = as_tensor(x)
+    values, matrix = x.data, weight.data
+    outputs, inputs = matrix.shape
+    offset = None if bias is None else bias.data
+    carried = None if residual is None else residual.data
+    if values.shape[-1:] != (inputs,) or (offset is not None and offset.shape != (outputs,)):
+        raise shape_error("linear", x=x, weight=weight, bias=bias)
+    if carried is not None and carried.shape != (*values.shape[:-1], outputs):
+        raise shape_error("linear", x=x, weight=weight, residual=residual)
+    result = kernels.linear(values, matrix, offset, carried)
+    if not grad_enabled.get():  # Decoding comes here a hundred times a token.
+        return constant(result)
+    return record(result, (x, weight, bias, residual), _linear_backward(x, weight, bias))
+
+
+def _linear_backward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Backward:
+    matrix, shape = weight.data, x.shape
+    saved = x.data if weight.requires_grad else None  # For a frozen weight, x need not be kept.
+    needs_x, needs_bias = x.requires_grad, bias is not None and bias.requires_grad
+
+    def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, ...]:
+        rows = gradient.reshape(-1, len(matrix))
+        return (
+            kernels.linear_input_gradient(rows, matrix).reshape(shape) if needs_x else None,
+            None if saved is None else rows.T @ saved.reshape(-1, shape[-1]),
+            rows.sum(axis=0) if needs_bias else None,
+            gradient,
+        )
+
+    return backward
+
+
+def add_low_rank(
+    result: Tensor, start: int, x: Tensor, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
+    """Add scale * x @ a.T @ b.T to the channels of `result` from `start` on, overwriting it.
+
+    So `result` must come straight from `linear`, whose backward pass doesn't read it.
+    """
+    shape, down, up = x.shape, a.data, b.data
+    inputs, channels = x.data.reshape(-1, shape[-1]), slice(start, start + len(up))
+    narrow = inputs @ down.T * scale
+    kernels.add_product(result.data.reshape(len(inputs), -1), start, narrow, up.T)
+
+    def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
+        rows = gradient.reshape(len(inputs), -1)[:, channels]
+        to_narrow = rows @ up * scale
+        return gradient, (to_narrow @ down).reshape(shape), to_narrow.T @ inputs, rows.T @ narrow
+
+    return record(result.data, (result, x, a, b), backward)
+
+
+def embedding(ids: ArrayLike, weight: Tensor) -> Tensor:
+    """The rows of `weight` that `ids` name: (...,) to (..., width)."""
+    shape = weight.shape
+    indices = as_indices(ids, shape[0], "Ids")
+
+    def backward(gradient: np.ndarray) -> tuple[SparseRowGrad]:
+        # Summing runs of equal ids is many times faster than np.add.at.
+        order = np.argsort(indices, axis=None, kind="stable")
+        used, starts = np.unique(indices.ravel()[order], return_index=True)
+        sums = np.add.reduceat(gradient.reshape(-1, shape[1])[order], starts)
+        return (SparseRowGrad(shape, used, sums),)
+
+    return record(dequantize(weight.data[indices]), (weight,), backward)

@@ -1,0 +1,1 @@
+"""From token ids to token ids: prefill, decoding and sampling."""

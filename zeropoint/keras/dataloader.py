@@ -1,0 +1,165 @@
+"""Dataloader: batches of examples, from arrays or from an iterator."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.keras.arrays import Batch, as_arrays, checked_batch, row_count, take_rows
+from zeropoint.nn.trees import leaves, map_tree
+from zeropoint.training.batches import RowBatches
+
+_BUFFER = 10_000  # the items of a stream that are shuffled among one another
+
+
+class Dataloader:
+    """Batches of `x` and `y`, which are arrays, or lists or dicts of arrays.
+
+    `x` may also be a stream of `(x, y)` examples, or with `batch_size=None` of whole batches: an
+    iterable, a function that returns one for each epoch, or an iterator, whose items are kept
+    for later epochs. Without a `seed`, shuffling follows that of `fit`.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = 32,
+        shuffle: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        self.shuffle, self.seed = (
+            shuffle,
+            None if seed is None else checks.integer("seed", seed, least=0),
+        )
+        self._arrays: Batch | None = None
+        self._epochs_given = 0
+        if is_stream(x):
+            if y is not None:
+                raise ZeroPointError("An iterator gives (x, y) pairs itself, so leave out y.")
+            self._open = _opener(x)
+            self.batch_size = (
+                None if batch_size is None else checks.integer("batch_size", batch_size)
+            )
+        else:
+            self._arrays = checked_batch(x, y)
+            self.batch_size = checks.integer("batch_size", batch_size)
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        if self._arrays is None:
+            raise TypeError("A Dataloader over an iterator has no length.")
+        return len(self._rows(self._arrays, None))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """The `(x, y)` batches of the next epoch, or if there is no y, the x alone."""
+        self._epochs_given += 1
+        batches = self._epoch(self._epochs_given - 1, 0, 0 if self.shuffle else None)
+        return (x if y is None else (x, y) for x, y in batches)
+
+    def split(self, fraction: float) -> tuple[Dataloader, Dataloader]:
+        """Loaders for training and for validation, which gets `fraction` of the examples.
+
+        They are picked from all over the data, and are the same every time.
+        """
+        if not 0 < fraction < 1:
+            raise ZeroPointError(f"The share to validate on must be between 0 and 1: {fraction}.")
+        training, validation = copy.copy(self), copy.copy(self)
+        validation.shuffle = False
+        if self._arrays is None:
+            training._open = lambda: _share(self._open(), fraction, held_out=False)
+            validation._open = lambda: _share(self._open(), fraction, held_out=True)
+            return training, validation
+        order = np.random.default_rng(0).permutation(row_count(self._arrays))
+        held_out = round(fraction * len(order))
+        if not 0 < held_out < len(order):
+            raise ZeroPointError(f"{len(order)} examples are too few to hold out {fraction}.")
+        training._arrays = take_rows(self._arrays, np.sort(order[held_out:]))
+        validation._arrays = take_rows(self._arrays, np.sort(order[:held_out]))
+        return training, validation
+
+    def _epoch(self, number: int, start: int = 0, seed: int | None = None) -> Iterator[Batch]:
+        """An epoch's batches from index `start` on. Without a `seed` they are never shuffled."""
+        if seed is not None:
+            seed = None if not self.shuffle else seed if self.seed is None else self.seed
+        if (arrays := self._arrays) is not None:
+            return (take_rows(arrays, i) for i in self._rows(arrays, seed).epoch(number, start))
+        items = iter(self._open())
+        if seed is not None:
+            # A batch counts as a hundred examples, so that the buffer stays of a like size.
+            size = _BUFFER if self.batch_size else _BUFFER // 100
+            items = _shuffled(items, size, np.random.default_rng([seed, number]))
+        groups = enumerate(_groups(items, self.batch_size or 1), start=1)
+        return (self._joined(*group) for group in itertools.islice(groups, start, None))
+
+    def _fingerprint(self) -> list[Any]:
+        """The settings and checksums of the data (of a stream's first batch), for resuming."""
+        whole = self._arrays or next(self._epoch(0))
+        arrays = [np.ascontiguousarray(array) for array in leaves(whole) if array is not None]
+        return [row_count(whole), self.shuffle, self.seed, *(zlib.crc32(x.data) for x in arrays)]
+
+    def _rows(self, arrays: Batch, seed: int | None) -> RowBatches:
+        return RowBatches(np.ones(row_count(arrays), np.int8), self.batch_size or 1, seed, 1)
+
+    def _joined(self, number: int, items: list[Any]) -> Batch:
+        pairs = [item if isinstance(item, tuple) else (item, None) for item in items]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ZeroPointError(
+                "An iterator must give (x, y) pairs. Put several inputs in a dict."
+            )
+        x, y = pairs[0] if self.batch_size is None else map(_stacked, zip(*pairs, strict=True))
+        return checked_batch(x, y, f" in batch {number}")
+
+
+def is_stream(x: Any) -> bool:
+    """Whether `x` gives its examples one after another, and is not something like an array."""
+    if isinstance(x, list) and x and isinstance(x[0], tuple) and len(x[0]) == 2:
+        return not np.isscalar(x[0][0])  # (x, y) pairs, unless they are rows of two numbers
+    is_whole = isinstance(x, Mapping | Sequence) or hasattr(x, "__array__")
+    return not is_whole and (callable(x) or isinstance(x, Iterable))
+
+
+def _opener(source: Any) -> Callable[[], Iterable[Any]]:
+    if isinstance(source, Iterator):
+        (start,) = itertools.tee(source, 1)
+        return lambda: copy.copy(start)
+    return source if callable(source) else lambda: source
+
+
+def _share(items: Iterable[Any], fraction: float, held_out: bool) -> Iterator[Any]:
+    """Held-out items lie at uneven gaps, so that data with a period can't fall in step."""
+    golden = (5**0.5 - 1) / 2
+    return (item for i, item in enumerate(items, 1) if (i * golden % 1 < fraction) == held_out)
+
+
+def _groups(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while group := list(itertools.islice(items, size)):
+        yield group
+
+
+def _shuffled(items: Iterator[Any], size: int, rng: np.random.Generator) -> Iterator[Any]:
+    for group in _groups(items, size):
+        yield from (group[index] for index in rng.permutation(len(group)))
+
+
+def _stacked(examples: Sequence[Any]) -> Any:
+    if examples[0] is None:
+        return None
+    trees = [as_arrays(example, "An example") for example in examples]
+    try:
+        return map_tree(lambda *rows: np.stack(rows), *trees)
+    except (ValueError, LookupError):
+        raise ZeroPointError(
+            "The examples of one batch differ in shape. Pad them with zeropoint.pad_sequences, or "
+            "give whole batches and batch_size=None."
+        ) from None

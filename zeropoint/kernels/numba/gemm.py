@@ -1,0 +1,157 @@
+"""Products of many rows with a weight matrix, on one thread, as training needs them.
+
+BLAS would have a narrow matrix widened into memory, and then copy it again into the order that its
+inner loop reads. Here it is widened straight into that order: panels of 16 output columns, against
+which six rows at a time keep twelve sums in registers.
+"""
+
+import numpy as np
+from llvmlite import binding
+
+from zeropoint.kernels.numba.jit import compiled, helper
+from zeropoint.kernels.numba.simd import (
+    LANES,
+    load,
+    load_splat,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    transposed,
+)
+
+WIDTH = 2 * LANES  # Both sides of the matrix must be multiples of this.
+_DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill 300 kB of a core's cache.
+
+# The tile is cut for AVX2. With wider vectors or a matrix unit, BLAS is ahead in spite of the copy.
+_FEATURES = binding.get_host_cpu_features()
+SUITS_THIS_CPU = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
+
+
+@compiled
+def panel_product(
+    out: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    scales: np.ndarray,
+    turned: bool,
+    residual: np.ndarray,
+) -> None:
+    """out = x @ weight, or x @ weight.T if `turned`, plus the residual unless that is empty.
+
+    `scales` belong to the weight's rows.
+    """
+    flat = out.ravel()
+    depth, columns = x.shape[1], out.shape[1]
+    spare = np.empty(_DEPTH * _COLUMNS + WIDTH, np.float32)
+    panels = spare[-np.int64(spare.ctypes.data) // 4 % WIDTH :]  # on a cache line's boundary
+    step = -(-depth // (WIDTH * -(-depth // _DEPTH))) * WIDTH  # equal steps of at most _DEPTH
+    for left in range(0, columns, _COLUMNS):
+        wide = min(_COLUMNS, columns - left)
+        for top in range(0, depth, step):
+            deep = min(step, depth - top)
+            if turned:
+                _fill_turned(panels, weight, scales, left, wide, top, deep)
+            else:
+                _fill(panels, weight, scales, left, wide, top, deep)
+            before = flat if top else residual
+            for row in range(0, len(x), 6):
+                for column in range(0, wide, WIDTH):
+                    _tile(out, before, row, left + column, x, top, deep, panels, column * deep)
+
+
+@helper
+def _scaled(weight: np.ndarray, scales: np.ndarray, row: int, column: int) -> object:
+    values = load(weight, row * weight.shape[1] + column)
+    return values * splat(scales[row]) if weight.itemsize == 1 else values
+
+
+@helper
+def _fill(
+    panels: np.ndarray,
+    weight: np.ndarray,
+    scales: np.ndarray,
+    left: int,
+    wide: int,
+    top: int,
+    deep: int,
+) -> None:
+    for k in range(deep):
+        for column in range(0, wide, WIDTH):
+            prefetch(weight, (top + k + 8) * weight.shape[1] + left + column)
+            at = column * deep + k * WIDTH
+            store(panels, at, _scaled(weight, scales, top + k, left + column))
+            store(panels, at + LANES, _scaled(weight, scales, top + k, left + column + LANES))
+
+
+@helper
+def _fill_turned(
+    panels: np.ndarray,
+    weight: np.ndarray,
+    scales: np.ndarray,
+    left: int,
+    wide: int,
+    top: int,
+    deep: int,
+) -> None:
+    for column in range(0, wide, LANES):
+        first, half = left + column, column % WIDTH
+        for k in range(0, deep, LANES):
+            at = top + k
+            prefetch(weight, (first + LANES + k // LANES % 4) * weight.shape[1] + at)
+            prefetch(weight, (first + LANES + k // LANES % 4 + 4) * weight.shape[1] + at)
+            square = (
+                _scaled(weight, scales, first, at),
+                _scaled(weight, scales, first + 1, at),
+                _scaled(weight, scales, first + 2, at),
+                _scaled(weight, scales, first + 3, at),
+                _scaled(weight, scales, first + 4, at),
+                _scaled(weight, scales, first + 5, at),
+                _scaled(weight, scales, first + 6, at),
+                _scaled(weight, scales, first + 7, at),
+            )
+            for index, line in enumerate(transposed(square)):
+                store(panels, (column - half) * deep + (k + index) * WIDTH + half, line)
+
+
+@helper
+def _tile(
+    out: np.ndarray,
+    before: np.ndarray,
+    row: int,
+    column: int,
+    x: np.ndarray,
+    top: int,
+    deep: int,
+    panels: np.ndarray,
+    panel: int,
+) -> None:
+    last, depth = len(x) - 1, x.shape[1]
+    at_a, at_b = row * depth + top, min(row + 1, last) * depth + top
+    at_c, at_d = min(row + 2, last) * depth + top, min(row + 3, last) * depth + top
+    at_e, at_f = min(row + 4, last) * depth + top, min(row + 5, last) * depth + top
+    a = b = c = d = e = f = (splat(0), splat(0))
+    for k in range(deep):
+        line = load(panels, panel + k * WIDTH), load(panels, panel + k * WIDTH + LANES)
+        a, b = accumulate(a, x, at_a + k, line), accumulate(b, x, at_b + k, line)
+        c, d = accumulate(c, x, at_c + k, line), accumulate(d, x, at_d + k, line)
+        e, f = accumulate(e, x, at_e + k, line), accumulate(f, x, at_f + k, line)
+    for index, sums in enumerate((a, b, c, d, e, f)):
+        if row + index <= last:
+            put(out, (row + index) * out.shape[1] + column, sums, before, len(before) > 0)
+
+
+@helper
+def put(out: np.ndarray, at: int, sums: tuple, before: np.ndarray, adds: bool) -> None:
+    """Write one row of a tile, on top of what `before` has there if it `adds`."""
+    if adds:
+        sums = load(before, at) + sums[0], load(before, at + LANES) + sums[1]
+    store(out, at, sums[0])
+    store(out, at + LANES, sums[1])
+
+
+@helper
+def accumulate(sums: tuple, x: np.ndarray, at: int, line: tuple) -> tuple:
+    """One row of a tile, plus one element of `x` times a line of sixteen numbers."""
+    factor = load_splat(x, at)
+    return multiply_add(factor, line[0], sums[0]), multiply_add(factor, line[1], sums[1])

@@ -1,0 +1,246 @@
+"""Products of a few rows with a weight matrix that stays narrow until it is in a register.
+
+Decoding is bound by how fast weights arrive from memory. Each thread reads its share as several
+streams that lie far apart, which keeps more requests in flight than one stream does.
+"""
+
+import inspect
+
+import numpy as np
+from numba import prange
+
+from zeropoint.base.threads import thread_count
+from zeropoint.kernels.formats import BFLOAT16, Int8Matrix, Matrix
+from zeropoint.kernels.numba import gemm as panels
+from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper, on_all_cores
+from zeropoint.kernels.numba.simd import (
+    LANES,
+    load,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    total,
+)
+from zeropoint.kernels.numpy import matmul as products
+
+_STEP = 4 * LANES
+_AHEAD = 512  # bytes between what a stream reads and what it asks for
+_MOST_ROWS = 48  # With more rows than this, widening the weights for BLAS is faster.
+_with_blas = inspect.unwrap(products.linear)
+
+
+def linear(
+    x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
+) -> np.ndarray:
+    if not (stored := streamed(weight, x.size // (x.shape[-1] or 1))):
+        return _many_rows(x, weight, bias, residual)
+    result = np.empty((*x.shape[:-1], weight.shape[0]), np.float32)
+    bias = NOTHING if bias is None else bias
+    residual = NOTHING if residual is None else residual.ravel()
+    _linear(x.ravel(), *stored, bias, residual, result.ravel())
+    return result
+
+
+def streamed(weight: Matrix, rows: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The values and scales for `linear_part`, if that suits this matrix and so many rows."""
+    values, scales = _stored(weight)
+    if values is None or rows > _MOST_ROWS or weight.shape[1] % _STEP:
+        return None
+    return values, scales
+
+
+def _many_rows(
+    x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
+) -> np.ndarray:
+    if not _suits_panels(weight):
+        return _with_blas(x, weight, bias, residual)
+    result = np.empty((*x.shape[:-1], len(weight)), np.float32)
+    residual = NOTHING if residual is None else np.asarray(residual, np.float32).ravel()
+    panels.panel_product(as_rows(result), as_rows(x), *_stored(weight), True, residual)
+    if bias is not None:
+        result += bias
+    return result
+
+
+def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
+    if not _suits_panels(weight):
+        return inspect.unwrap(products.linear_input_gradient)(gradient, weight)
+    result = np.empty((len(gradient), weight.shape[1]), np.float32)
+    panels.panel_product(result, as_rows(gradient), *_stored(weight), False, NOTHING)
+    return result
+
+
+def _suits_panels(weight: Matrix) -> bool:
+    is_even = all(size and not size % panels.WIDTH for size in weight.shape)
+    is_readable = _stored(weight)[0] is not None
+    return is_even and is_readable and panels.SUITS_THIS_CPU and thread_count() == 1
+
+
+def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
+    values, scales = _stored(weight)
+    if values is None or out.shape[1] % LANES:
+        return inspect.unwrap(products.dequantize_into)(out, weight)
+    _dequantize(out, values, scales)
+
+
+def add_product(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
+    if right.shape[1] % _STEP or len(right) > 2 * LANES or not out.flags.c_contiguous:
+        return inspect.unwrap(products.add_product)(out, start, left, right)
+    _add_product(out, start, np.ascontiguousarray(left), np.ascontiguousarray(right))
+
+
+@compiled
+def _add_product(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
+    """One pass over `out`, where BLAS would write the product and NumPy read it again."""
+    depth, width = right.shape
+    for row in range(len(out)):
+        for column in range(0, width, _STEP):
+            at = row * out.shape[1] + start + column
+            a, b = load(out, at), load(out, at + LANES)
+            c, d = load(out, at + 2 * LANES), load(out, at + 3 * LANES)
+            for k in range(depth):
+                factor, term = splat(left[row, k]), k * width + column
+                a = multiply_add(factor, load(right, term), a)
+                b = multiply_add(factor, load(right, term + LANES), b)
+                c = multiply_add(factor, load(right, term + 2 * LANES), c)
+                d = multiply_add(factor, load(right, term + 3 * LANES), d)
+            for index, sums in enumerate((a, b, c, d)):
+                store(out, at + index * LANES, sums)
+
+
+def _stored(weight: Matrix) -> tuple[np.ndarray | None, np.ndarray]:
+    """The arrays that the loops read, or None for a matrix that they can't."""
+    if isinstance(weight, Int8Matrix):
+        return weight.values, weight.scales
+    if not weight.flags.c_contiguous:
+        return None, NOTHING
+    if weight.dtype == BFLOAT16:
+        return weight.view(np.uint16), NOTHING
+    return weight if weight.dtype == np.float32 else None, NOTHING
+
+
+@compiled
+def _dequantize(out: np.ndarray, values: np.ndarray, scales: np.ndarray) -> None:
+    width = out.shape[1]
+    for row in range(len(out)):
+        scale = splat(scales[row] if len(scales) else np.float32(1))
+        for index in range(row * width, (row + 1) * width, LANES):
+            store(out, index, load(values, index) * scale)
+
+
+@on_all_cores
+def _linear(
+    parts: int,
+    x: np.ndarray,
+    weight: np.ndarray,
+    scales: np.ndarray,
+    bias: np.ndarray,
+    residual: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    if parts == 1:
+        return linear_part(np.int64(0), parts, x, weight, scales, bias, residual, out)
+    for part in prange(parts):
+        linear_part(np.int64(part), parts, x, weight, scales, bias, residual, out)
+
+
+@helper
+def linear_part(
+    part: int,
+    parts: int,
+    x: np.ndarray,
+    weight: np.ndarray,
+    scales: np.ndarray,
+    bias: np.ndarray,
+    residual: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    outputs, width = weight.shape
+    first, last = outputs * part // parts, outputs * (part + 1) // parts
+    if len(x) == width:
+        _one_row(x, weight, first, last, out)
+    else:
+        _several_rows(x, weight, first, last, out)
+    for base in range(0, len(out), outputs):
+        mine = out[base + first : base + last]
+        if len(scales):
+            _scale(mine, scales[first:last])
+        if len(bias):
+            _add(mine, bias[first:last])
+        if len(residual):
+            _add(mine, residual[base + first : base + last])
+
+
+@helper
+def _scale(out: np.ndarray, factors: np.ndarray) -> None:
+    for index in range(len(out)):
+        out[index] *= factors[index]
+
+
+@helper
+def _add(out: np.ndarray, terms: np.ndarray) -> None:
+    for index in range(len(out)):
+        out[index] += terms[index]
+
+
+@helper
+def _one_row(x: np.ndarray, weight: np.ndarray, first: int, last: int, out: np.ndarray) -> None:
+    """Four streams. Where the share doesn't divide, the last weight row is just done again."""
+    width, ahead = weight.shape[1], _AHEAD // weight.itemsize
+    apart = (last - first + 3) // 4
+    for a in range(first, first + apart):
+        b, c, d = (
+            min(a + apart, last - 1),
+            min(a + 2 * apart, last - 1),
+            min(a + 3 * apart, last - 1),
+        )
+        sum_a = sum_b = sum_c = sum_d = splat(0)
+        for start in range(0, width, _STEP):
+            for stream in (a, b, c, d):
+                prefetch(weight, stream * width + start + ahead)
+            for offset in range(0, _STEP, LANES):
+                k = start + offset
+                inputs = load(x, k)
+                sum_a = multiply_add(inputs, load(weight, a * width + k), sum_a)
+                sum_b = multiply_add(inputs, load(weight, b * width + k), sum_b)
+                sum_c = multiply_add(inputs, load(weight, c * width + k), sum_c)
+                sum_d = multiply_add(inputs, load(weight, d * width + k), sum_d)
+        out[a], out[b], out[c], out[d] = total(sum_a), total(sum_b), total(sum_c), total(sum_d)
+
+
+@helper
+def _several_rows(
+    x: np.ndarray, weight: np.ndarray, first: int, last: int, out: np.ndarray
+) -> None:
+    """Three weight rows against four input rows: twelve sums, which just fit the registers."""
+    outputs, width = weight.shape
+    top, apart = len(x) // width - 1, (last - first + 2) // 3
+    for a in range(first, first + apart):
+        b, c = min(a + apart, last - 1), min(a + 2 * apart, last - 1)
+        for p in range(0, top + 1, 4):
+            q, r, s = min(p + 1, top), min(p + 2, top), min(p + 3, top)
+            sums_p = sums_q = sums_r = sums_s = (splat(0), splat(0), splat(0))
+            for k in range(0, width, LANES):
+                at_a, at_b, at_c = a * width + k, b * width + k, c * width + k
+                prefetch(weight, at_a + width)
+                prefetch(weight, at_b + width)
+                prefetch(weight, at_c + width)
+                weights = load(weight, at_a), load(weight, at_b), load(weight, at_c)
+                sums_p = _accumulate(sums_p, load(x, p * width + k), weights)
+                sums_q = _accumulate(sums_q, load(x, q * width + k), weights)
+                sums_r = _accumulate(sums_r, load(x, r * width + k), weights)
+                sums_s = _accumulate(sums_s, load(x, s * width + k), weights)
+            for row, sums in ((p, sums_p), (q, sums_q), (r, sums_r), (s, sums_s)):
+                out[row * outputs + a] = total(sums[0])
+                out[row * outputs + b] = total(sums[1])
+                out[row * outputs + c] = total(sums[2])
+
+
+@helper
+def _accumulate(sums: tuple, inputs: object, weights: tuple) -> tuple:
+    return (
+        multiply_add(inputs, weights[0], sums[0]),
+        multiply_add(inputs, weights[1], sums[1]),
+        multiply_add(inputs, weights[2], sums[2]),
+    )

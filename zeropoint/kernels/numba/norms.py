@@ -1,0 +1,76 @@
+"""Normalisation, a row at a time."""
+
+import numpy as np
+from numpy import float32
+
+from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper
+
+
+def normalize(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, eps: float, centre: bool
+) -> np.ndarray:
+    result = np.empty(x.shape, float32)
+    normalize_into(
+        x.ravel(), weight, NOTHING if bias is None else bias, eps, centre, result.ravel()
+    )
+    return result
+
+
+def normalize_backward(
+    gradient: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, centre: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    to_x, to_weight = np.empty(x.shape, float32), np.zeros(len(weight), float32)
+    _backward(as_rows(gradient), as_rows(x), weight, eps, centre, as_rows(to_x), to_weight)
+    return to_x, to_weight
+
+
+@helper
+def _mean_and_scale(row: np.ndarray, eps: float, centre: bool) -> tuple[float32, float32]:
+    mean = squares = float32(0)
+    if centre:
+        for i in range(len(row)):
+            mean += row[i]
+        mean /= float32(len(row))
+    for i in range(len(row)):
+        squares += (row[i] - mean) * (row[i] - mean)
+    return mean, float32(1 / np.sqrt(squares / len(row) + eps))
+
+
+@compiled
+def normalize_into(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, centre: bool, out: np.ndarray
+) -> None:
+    width = len(weight)
+    for start in range(0, len(x), width):
+        row, result = x[start : start + width], out[start : start + width]
+        mean, scale = _mean_and_scale(row, eps, centre)
+        for i in range(width):
+            result[i] = (row[i] - mean) * scale * weight[i]
+        for i in range(len(bias)):
+            result[i] += bias[i]
+
+
+@compiled
+def _backward(
+    gradient: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    eps: float,
+    centre: bool,
+    to_x: np.ndarray,
+    to_weight: np.ndarray,
+) -> None:
+    width = len(weight)
+    for row in range(len(x)):
+        mean, scale = _mean_and_scale(x[row], eps, centre)
+        along = level = float32(0)
+        for i in range(width):
+            unit = (x[row, i] - mean) * scale
+            to_weight[i] += gradient[row, i] * unit
+            along += gradient[row, i] * weight[i] * unit
+            level += gradient[row, i] * weight[i]
+        along /= float32(width)
+        level = level / float32(width) if centre else float32(0)
+        for i in range(width):
+            unit = (x[row, i] - mean) * scale
+            to_x[row, i] = (gradient[row, i] * weight[i] - unit * along - level) * scale

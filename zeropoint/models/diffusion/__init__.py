@@ -1,1 +1,0 @@
-"""Denoising diffusion: the network, the noising process, and the Model that joins them."""

@@ -1,0 +1,1 @@
+"""What a model can learn: its examples, its loss and its scores."""
