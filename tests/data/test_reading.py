@@ -49,7 +49,7 @@ SAVINGS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "old-mac-line-ends": lambda text: text.replace("\n", "\r").encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16"), mtime=0),
 }
 
 
@@ -127,7 +127,7 @@ def test_locale_is_not_used(write):
         ("a.txt", "ab\ncd".encode("utf-16")[:-1], "line 2: this is not valid UTF-16"),
         ("a.txt", "one\ntwo\0", "line 2: this has a zero byte"),
         ("a.xlsx", b"PK\x03\x04", "Office document"),
-        ("a.txt.gz", gzip.compress(CSV.encode())[:-12], "unfinished gzip"),
+        ("a.txt.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], "unfinished gzip"),
         ("a.csv", "text,label\nfine,1\nyes, and no,2\n", "line 3: this row has 3 cells"),
         ("a.csv", 'text,label\nfine,1\n"open,2\nmore,3\n', "line 3: the quotes"),
         ("a.csv", "text,text\na,b\n", "line 1: the header has more than one column named 'text'"),
