@@ -87,8 +87,9 @@ class Layer(Module):
         self.attention_dropout = config.number("attention_probs_dropout_prob", below=1)
 
     def forward(self, x: Tensor, real: np.ndarray) -> Tensor:
-        x = self.attention_norm(self._added(x, self.o_proj, self._attend(x, real)))
-        return self.mlp_norm(self._added(x, self.mlp, x))
+        rate = self.dropout * self.training
+        x = self.attention_norm(x + F.dropout(self.o_proj(self._attend(x, real)), rate))
+        return self.mlp_norm(x + F.dropout(self.mlp(x), rate))
 
     def _attend(self, x: Tensor, real: np.ndarray) -> Tensor:
         q, k, v = (
@@ -98,11 +99,6 @@ class Layer(Module):
         mask = None if real.all() else real[:, None]
         mixed = F.masked_attention(q, k, v, mask, self.attention_dropout * self.training)
         return pack(mixed, real).reshape(x.shape)
-
-    def _added(self, x: Tensor, part: Module, inputs: Tensor) -> Tensor:
-        if self.training and self.dropout:
-            return x + F.dropout(part(inputs), self.dropout)
-        return part(inputs, x)  # With nothing in between, the last product adds x.
 
 
 class Pooler(Module):
