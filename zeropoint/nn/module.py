@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 import numpy as np
 
+from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.functional.random import generator
 from zeropoint.kernels.formats import dequantize
@@ -15,7 +17,10 @@ from zeropoint.nn import initializers
 from zeropoint.nn.calls import Remembered
 from zeropoint.nn.initializers import Initializer, Shape
 from zeropoint.nn.parameter import Parameter, deferring, spend_weights
-from zeropoint.nn.symbols import MAY_HOLD_SYMBOLS, connect, symbols_in
+from zeropoint.nn.trees import leaves
+
+# For each enclosing `in_mode` block, innermost first: its modules and their modes, by id.
+_modes: ContextVar[tuple[dict[int, tuple[Module, bool]], ...]] = ContextVar("modes", default=())
 
 
 class Module(Remembered):
@@ -26,7 +31,6 @@ class Module(Remembered):
     `per_example` promises that no example's result depends on the rest of its batch.
     """
 
-    training = True
     built = False
     per_example = False
     name: str | None = None
@@ -38,12 +42,30 @@ class Module(Remembered):
         """Make the weights that depend on the shape of the first argument."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) in MAY_HOLD_SYMBOLS and symbols_in(args[0]):
-            return connect(self, args, kwargs)
+        if args and type(args[0]) is not Tensor:
+            for leaf in leaves(args[0]):
+                if hook := getattr(type(leaf), "_call_module", None):  # A symbol records the call.
+                    return hook(leaf, self, args, kwargs)
         if not self.built:
-            self.build(getattr(args[0], "shape", None) if args else None)
-            self.built = True
+            self._build_once(getattr(args[0], "shape", None) if args else None)
         return self.forward(*args, **kwargs)
+
+    def _build_once(self, input_shape: Shape | None) -> None:
+        """Run `build`, and pass this module's mode and `trainable` on to what it makes."""
+        before = {id(member) for _, member in _members(self)}
+        self.build(input_shape)
+        new = [m for _, m in _members(self) if isinstance(m, Module) and id(m) not in before]
+        for _, part in (pair for member in new for pair in member.named_modules()):
+            if "training" not in vars(part):
+                vars(part)["training"] = vars(self).get("training", True)
+                for modes in _modes.get():
+                    if id(self) in modes:
+                        modes.setdefault(id(part), (part, modes[id(self)][1]))
+        if self.trainable is False:
+            for _, part in self.named_modules():
+                if vars(part).setdefault("trainable", False) is False:
+                    _freeze(part)
+        self.built = True
 
     def add_weight(
         self, name: str, shape: Shape, initializer: str | Initializer = "normal"
@@ -89,6 +111,44 @@ class Module(Remembered):
             dtype = parameter.dtype if parameter.dtype.kind == "f" else np.float32
             parameter.data = np.array(state[name], dtype, order="C")
 
+    @property
+    def trainable(self) -> bool:
+        """Set this to False to freeze the module and all inside it, built or not.
+
+        True undoes that. A weight that was frozen already, as running statistics are, stays so.
+        """
+        return vars(self).get("trainable", True)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        if not isinstance(value, int | np.bool_):  # A subclass may have a layer of this name.
+            vars(self)["trainable"] = value
+            return
+        for _, part in self.named_modules():
+            if isinstance(part.trainable, bool):
+                vars(part)["trainable"] = bool(value)
+            if value:
+                for weight in vars(part).pop("_frozen_by_trainable", ()):
+                    weight.requires_grad = True
+            else:
+                _freeze(part)
+
+    @property
+    def training(self) -> bool:
+        """Whether dropout and batch statistics are on. An enclosing `in_mode` block decides."""
+        for modes in _modes.get():
+            if id(self) in modes:
+                return modes[id(self)][1]
+        return vars(self).get("training", True)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        for modes in _modes.get():
+            if id(self) in modes:
+                modes[id(self)] = self, mode
+                return
+        vars(self)["training"] = mode
+
     def train(self, mode: bool = True) -> Self:
         """Turn on dropout and other training behaviour, here and in every module inside."""
         for _, module in self.named_modules():
@@ -102,13 +162,17 @@ class Module(Remembered):
 
 @contextmanager
 def in_mode(model: Module, training: bool) -> Iterator[None]:
-    """Put `model` in training or evaluation mode for this block."""
-    before = model.training
-    model.train(training)
+    """Put `model` in training or evaluation mode for this block, without changing the model.
+
+    Only this thread sees the mode, and workers that run in a copy of its context. A call of
+    `train` or `eval` inside the block holds until the block ends.
+    """
+    modes = {id(part): (part, training) for _, part in model.named_modules()}
+    token = _modes.set((modes, *_modes.get()))
     try:
         yield
     finally:
-        model.train(before)
+        _modes.reset(token)
 
 
 def check_shapes(expected: Mapping[str, Shape], found: Mapping[str, Shape], context: str) -> None:
@@ -127,18 +191,31 @@ def check_shapes(expected: Mapping[str, Shape], found: Mapping[str, Shape], cont
         raise ZeroPointError(f"{context} ({details}).")
 
 
+def _freeze(module: Module) -> None:
+    """Freeze the weights that `module` holds itself, and note which of them were being trained."""
+    for _, weight in _members(module):
+        if isinstance(weight, Parameter) and weight.requires_grad:
+            weight.requires_grad, weight.grad = False, None
+            vars(module).setdefault("_frozen_by_trainable", []).append(weight)
+
+
+def _members(module: Module) -> list[tuple[str, Module | Parameter]]:
+    """The modules and parameters that `module` holds itself, by their paths in it."""
+    public = [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
+    return [pair for name, value in public for pair in _unpack(name, value)]
+
+
+def _unpack(path: str, value: Any) -> Iterator[tuple[str, Module | Parameter]]:
+    if isinstance(value, Module | Parameter):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unpack(f"{path}.{key}", item)
+
+
 def _walk(path: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Module | Parameter]]:
-    if isinstance(item, Module | Parameter):
-        if id(item) in seen:
-            return
+    if id(item) not in seen:
         seen.add(id(item))
         yield path, item
-    children: list[tuple[Any, Any]] = []
-    if isinstance(item, Module):
-        children = [pair for pair in vars(item).items() if not pair[0].startswith("_")]
-    elif isinstance(item, dict):
-        children = list(item.items())
-    elif isinstance(item, list | tuple):
-        children = list(enumerate(item))
-    for key, child in children:
-        yield from _walk(f"{path}.{key}" if path else str(key), child, seen)
+        for name, member in _members(item) if isinstance(item, Module) else ():
+            yield from _walk(f"{path}.{name}" if path else name, member, seen)

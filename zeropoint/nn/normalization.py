@@ -74,8 +74,8 @@ class GroupNormalization(_Normalization):
 class BatchNormalization(_Normalization):
     """Standardises each channel over the batch in training, and by running statistics after it.
 
-    Those follow statistic = momentum * statistic + (1 - momentum) * the batch's. A layer whose
-    scale is frozen uses them in training too, and leaves them alone.
+    Each step sets statistic = momentum * statistic + (1 - momentum) * the batch's. A layer that is
+    not `trainable`, or whose scale is frozen, uses them in training too, and leaves them alone.
     """
 
     per_example = False
@@ -94,7 +94,7 @@ class BatchNormalization(_Normalization):
 
     def _normalize(self, x: Tensor) -> Tensor:
         mean, variance = self.moving_mean.data, self.moving_variance.data
-        is_frozen = self.weight is not None and not self.weight.requires_grad
+        is_frozen = not self.trainable or not (self.weight is None or self.weight.requires_grad)
         # One value has no variance, and an epoch may well end on a batch of one.
         if not self.training or is_frozen or x.size == self.width:
             return (x - mean) / np.sqrt(variance + self.epsilon)

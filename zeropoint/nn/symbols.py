@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from zeropoint.autograd import Tensor, no_grad
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.random import scope, seeded
 from zeropoint.nn.calls import Call, Remembered
+from zeropoint.nn.module import Module, in_mode
 from zeropoint.nn.trees import is_array, leaves, map_tree
-
-if TYPE_CHECKING:
-    from zeropoint.nn.module import Module
 
 OpenShape: TypeAlias = tuple[int | None, ...]  # None stands for any size
 
@@ -42,6 +40,11 @@ class Symbol(Remembered, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape})"
+
+    def _call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The hook of `Module.__call__`: symbols for what `module` gives for these arguments."""
+        symbol = call_symbol(module, args, kwargs)
+        return symbol if is_array(symbol.samples[0]) else _split(symbol)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ZeroPointError(
@@ -89,19 +92,9 @@ class Input(Symbol):
         return Tensor(values.astype(self.dtype, copy=False)) if self.dtype.kind == "f" else values
 
 
-# Only a first argument of one of these types makes a Module look for symbols.
-MAY_HOLD_SYMBOLS = frozenset({Symbol, Input, list, tuple, dict})
-
-
 def symbols_in(tree: Any) -> list[Symbol]:
     """The symbols among the leaves."""
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Symbol)]
-
-
-def connect(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Symbols for what `module` will give for these arguments, which hold symbols."""
-    symbol = call_symbol(module, args, kwargs)
-    return symbol if is_array(symbol.samples[0]) else _split(symbol)
 
 
 def call_symbol(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
@@ -166,17 +159,9 @@ def call_layer(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @contextmanager
 def trial(module: Module) -> Iterator[None]:
-    """Run `module` only for shapes: no dropout, no statistics, no graph and no warnings."""
-    modes = [(part, part.training) for _, part in module.named_modules()]
-    was_training = module.training
-    module.eval()
-    try:
-        with no_grad(), np.errstate(all="ignore"):
-            yield
-    finally:
-        module.train(was_training)  # This also reaches the layers that were made meanwhile.
-        for part, mode in modes:
-            part.training = mode
+    """Run `module` for inference or for shapes: no dropout, statistics, graph or warnings."""
+    with in_mode(module, training=False), no_grad(), np.errstate(all="ignore"):
+        yield
 
 
 def title(module: Any) -> str:
