@@ -13,6 +13,7 @@ from zeropoint.text.new_tokenizer import train_tokenizer
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.text.tokenizer_files import load_tokenizer
 from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.next_token import NextToken
 
 # A "transformer" is a plain Llama, so that transformers loads it too.
 MODEL_TYPES = {"zeropoint": "zeropoint", "transformer": "llama"}
@@ -27,6 +28,10 @@ class Preset:
     slots: Mapping[str, Any]  # the keys that only a slot model has
     tokenizer: str
     recipe: TrainConfig
+
+    def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> NextToken:
+        """Training `model` on `data`, with this preset's settings as the defaults."""
+        return NextToken(model, data, val_data, self.recipe)
 
 
 PRESETS = {

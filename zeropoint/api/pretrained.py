@@ -224,6 +224,12 @@ class Pretrained(Module, ABC):
             self._provenance.stored_in(self._backbone, open_source(Path(out)))
         return history
 
+    def _evaluate(self, data: Data, given: TrainConfig) -> dict[str, float]:
+        """How well the model does on `data`, by the measures of its objective."""
+        from zeropoint.training.objectives.task import score_data
+
+        return score_data(self, data, given)
+
     def add_adapter(
         self,
         rank: int,
