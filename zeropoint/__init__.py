@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from zeropoint.keras.sequential import Sequential
     from zeropoint.text.new_tokenizer import train_tokenizer
     from zeropoint.training.loop import Callback
-    from zeropoint.training.state import load_optimizer
+    from zeropoint.training.saving import load_optimizer
 
 # These load on first use, so that a program waits only for what it needs.
 _PACKAGES = ("audit", "functional", "nn", "optim")
@@ -38,7 +38,7 @@ _HOMES = {
     "Value": "autograd.value",
     "ZeroPoint": "api.language_model",
     "check_gradients": "autograd",
-    "load_optimizer": "training.state",
+    "load_optimizer": "training.saving",
     "no_grad": "autograd",
     "pad_sequences": "keras.arrays",
     "train_tokenizer": "text.new_tokenizer",

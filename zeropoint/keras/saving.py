@@ -21,7 +21,7 @@ from zeropoint.keras.history import Progress
 from zeropoint.keras.scoring import Choices
 from zeropoint.nn.parameter import allowing_weights
 from zeropoint.nn.symbols import fill, symbols_in, trial
-from zeropoint.training.state import load_state, load_updater, read_state, write_state
+from zeropoint.training.saving import load_state, load_updater, read_state, write_state
 
 if TYPE_CHECKING:
     from zeropoint.keras.model import Model

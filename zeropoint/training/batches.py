@@ -56,3 +56,8 @@ class RowBatches:
             most = max(2 * self.piece_length // int(self.lengths[rows[0]]), 1)
             yield rows[:most]
             rows = rows[most:]
+
+
+def micro_batch_tokens(token_bytes: int) -> int:
+    """The tokens that a thread takes at once: about 300 MB of them, and enough to be quick."""
+    return max(300_000_000 // token_bytes, 256)

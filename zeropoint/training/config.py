@@ -14,7 +14,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.hub.source import Source
-from zeropoint.training.state import read_state
+from zeropoint.training.saving import read_state
 
 SCHEDULES = {"cosine": optim.WarmupCosine, "linear": optim.WarmupLinear}
 
@@ -46,6 +46,7 @@ class TrainConfig:
     completion_column: str | None = None
     label_column: str | None = None
     new_head: bool | None = None
+    dry_run: bool | None = None
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], where: str) -> TrainConfig:

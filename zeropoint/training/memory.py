@@ -10,6 +10,7 @@ from zeropoint.base.threads import thread_count
 from zeropoint.distributed.group import ProcessGroup
 from zeropoint.nn import Module, Parameter
 from zeropoint.optim import Optimizer
+from zeropoint.training.batches import micro_batch_tokens
 
 _PROCESS_BYTES = 250_000_000  # Python, the libraries and a tokenizer
 
@@ -24,9 +25,7 @@ class Footprint:
     thread_bytes: int  # and what each thread needs besides
 
 
-def piece_length(token_bytes: int) -> int:
-    """The tokens that a thread takes at once: about 300 MB of them, and enough to be quick."""
-    return max(300_000_000 // token_bytes, 256)
+piece_length = micro_batch_tokens
 
 
 def check_memory(

@@ -11,7 +11,7 @@ from zeropoint.base.notices import notice
 from zeropoint.hub.layout import STATE
 from zeropoint.hub.source import Source
 from zeropoint.training.run_folder import RunFolder
-from zeropoint.training.state import read_state
+from zeropoint.training.saving import read_state
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,7 @@ from zeropoint.training.loop import Loop, Position, Row, evaluate
 from zeropoint.training.memory import Footprint, check_memory, piece_length
 from zeropoint.training.output import Output, claim_output, find_checkpoint, push_output
 from zeropoint.training.run_folder import RunFolder
-from zeropoint.training.state import load_state, read_state, write_state
+from zeropoint.training.saving import load_state, read_state, write_state
 from zeropoint.training.workers import Objective
 
 _USUAL = TrainConfig(accumulate=1, optimizer="adamw", weight_decay=0.0, schedule="cosine", seed=0)
@@ -54,6 +54,7 @@ class Rows:
     objective: Objective
     lengths: np.ndarray
     fingerprint: str
+    show: Callable[[int], str] | None = None  # that example as text, with what is learned marked
 
 
 class Task(Protocol):

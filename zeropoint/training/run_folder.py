@@ -22,7 +22,7 @@ from zeropoint.hub.layout import (
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.training.loop import Row
-from zeropoint.training.state import read_state
+from zeropoint.training.saving import read_state
 
 KEPT_CHECKPOINTS = 2
 
