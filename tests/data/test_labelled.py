@@ -67,12 +67,12 @@ def test_what_is_skipped_or_cut_is_counted(tokenizer, caplog):
     [
         ("a.csv", "text,label\na,x\nb,x\n", "at least two"),
         ("a.csv", "text,label\n", "no row"),
-        ("a.csv", "text,kind,topic\na,x,y\n", "text,kind,topic.*--label-column"),
+        ("a.csv", "text,kind,topic\na,x,y\n", "text,kind,topic.*label_column"),
         ("a.csv", "text,label\n" + "".join(f"a,{n}\n" for n in range(21)), "label of its own"),
         ("a.jsonl", '{"text": "a", "label": ["x", "y"]}', "line 1: the label must be one"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: expected"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "id": 7}', "line 2: expected"),
-        ("a.csv", "Ticket ID,label\n1,x\n2,y\n", "--text-column"),
+        ("a.csv", "Ticket ID,label\n1,x\n2,y\n", "text_column"),
         ("a.txt", "Some text", "plain text"),
     ],
 )

@@ -1,11 +1,23 @@
-"""Recognising which columns of a row hold its text, its prompt and completion, or its chat."""
+"""A row's columns: which hold its text, its pair or its chat, and each cell as text."""
 
+import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Number
+from typing import Any, NamedTuple
 
-from zeropoint.base.errors import ZeroPointError
+import numpy as np
+
+from zeropoint.base.checks import option
+from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.settings import MAX_NESTING, TOO_DEEP
+
+# Says whether these are column names that the caller can use. It lets a reader find the rows
+# under a title or inside a wrapper, while knowing nothing of what the columns mean.
+HeaderTest = Callable[[Sequence[str]], bool]
 
 # Each maps the parts of an example to column names. The first that a row has all of is used.
 _KNOWN_LAYOUTS = (
@@ -28,6 +40,22 @@ _OPTIONAL_COLUMNS = (
     ("messages", "system", "system"),
     ("messages", "tools", "tools"),
 )
+
+
+class Row(NamedTuple):
+    """Values by column name, and their place in the input, such as "line 7"."""
+
+    values: Mapping[str, Any]
+    place: str
+
+
+class WrittenNumber(float):
+    """A number from a JSON file that remembers its spelling, since 3.50 is not the text 3.5."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 @dataclass(frozen=True)
@@ -59,8 +87,8 @@ class Columns:
             return f"Expected the named {' and '.join(named)}{partner}: check the names."
         return (
             "Expected text, prompt and completion, question and answer, instruction and output, "
-            "or messages. Name others with --text-column, or with --prompt-column and "
-            "--completion-column."
+            f"or messages. Name others with {option('text_column')}, or with "
+            f"{option('prompt_column')} and {option('completion_column')}."
         )
 
 
@@ -74,6 +102,54 @@ def find_column(names: Sequence[str], wanted: str) -> str | None:
             f"the columns {matches[0]!r} and {matches[1]!r} could both be {wanted!r}. Rename one."
         )
     return matches[0] if matches else None
+
+
+def describe_layout(layout: dict[str, str], row: Row) -> str:
+    """In words, which column gave which part of `row`."""
+    used = ", ".join(f"{part} from {name!r}" for part, name in layout.items())
+    unused = [repr(name) for name in row.values if name and name not in layout.values()]
+    return f"{used} (not used: {listing(unused)})" if unused else used
+
+
+def cell_text(value: Any, part: str) -> str:
+    """A cell as text. A number is as it was written; null and pandas' NaN are empty.
+
+    A completion may be an object, and is then its JSON text.
+    """
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, Number):
+        return value.text if isinstance(value, WrittenNumber) else str(value).lower()
+    if isinstance(value, Mapping) and part == "completion":
+        value = json_text(value)
+    if not isinstance(value, str):
+        raise ZeroPointError(f"the {part} must be a string, but is {value!r:.60}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ZeroPointError(
+            f"the {part} has {value[error.start]!a}, which is half of a character. Remove it."
+        ) from error
+    return value
+
+
+def json_text(value: Any, depth: int = 0) -> str:
+    """`value` as JSON on one line, with its numbers as they were written."""
+    if depth > MAX_NESTING:
+        raise ZeroPointError(f"a value {TOO_DEEP}.")
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, Mapping):
+        pairs = (f"{json_text(str(key))}: {json_text(x, depth + 1)}" for key, x in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(json_text(item, depth + 1) for item in value)}]"
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise ZeroPointError(f"{value!r:.60} can't be written as JSON.") from error
 
 
 def _simplified(name: object) -> str:

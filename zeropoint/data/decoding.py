@@ -7,12 +7,14 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TextIO, cast
 
 from zeropoint.base.errors import ZeroPointError
 
 CHUNK_CHARACTERS = 1 << 16
+MAX_ROW_CHARACTERS = 50_000_000
 
 _WINDOWS = "Windows-1252"
 _ZERO = "\0"
@@ -37,9 +39,12 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]+")  # How "surrogateescape" keeps the by
 class TextFile:
     """A file that is read as text, with "\\n" for every kind of line end."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.encoding = self._detect_encoding()
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self._given = path, encoding
+
+    @cached_property
+    def encoding(self) -> str:
+        return self._given or self._detect_encoding()
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:

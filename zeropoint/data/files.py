@@ -1,21 +1,30 @@
-"""Working out which files, or which rows in memory, the user means."""
+"""Which files, or which rows in memory, the user means, and a folder's splits."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.notices import notice
+from zeropoint.data.decoding import TextFile
+from zeropoint.data.folders import FORMATS, Folder
+from zeropoint.data.report import Report
 
-Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]]
-Input = Path | list[Any]
+Input = TextFile | list[Any]
 
-FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-}
+
+@dataclass
+class Dataset:
+    """Data whose files have been chosen. `notes` say what its folders hold besides."""
+
+    inputs: list[Input] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]] | Dataset
 
 _SUFFIXES = "|".join(suffix[1:] for suffix in FORMATS)
 _LIKE_A_PATH = re.compile(
@@ -29,8 +38,62 @@ _WORD = r"[\w./\\~*-]*[\w/\\*]"
 _LONGEST_PATH = 1024
 
 
-def find_inputs(data: Data) -> tuple[list[Input], list[Path]]:
-    """The inputs in reading order, and the files in folders that were passed over."""
+def select_data(data: Data, split: str | None = None, encoding: str | None = None) -> Dataset:
+    """`data`, with its files to be read in `encoding`.
+
+    A folder that has splits gives `split` ("train", "validation" or "test"), or with None, all.
+    """
+    return _select(data, split, encoding, use_validation_files=False)[0]
+
+
+def training_data(
+    data: Data, val_data: Data | None, encoding: str | None, *, use_validation_files: bool = True
+) -> tuple[Dataset, Dataset | None]:
+    """What to train on, and what to validate on: `val_data`, or the folders' validation files."""
+    if val_data is not None:
+        return select_data(data, "train", encoding), select_data(val_data, "validation", encoding)
+    training, validation = _select(data, "train", encoding, use_validation_files)
+    return training, validation if validation.inputs else None
+
+
+def open_inputs(data: Data, *, quiet: bool = False) -> tuple[list[Input], list[Report]]:
+    """The inputs in reading order, and an empty report for each. A notice names what is left."""
+    dataset = select_data(data)
+    if dataset.notes and not quiet:
+        notice("\n".join(dataset.notes))
+    names = (str(x.path) if isinstance(x, TextFile) else "The list" for x in dataset.inputs)
+    return dataset.inputs, [Report(name) for name in names]
+
+
+def find_inputs(data: Data) -> tuple[list[Any], list[Path]]:
+    """Until loading.py uses `open_inputs`."""
+    return [x.path if isinstance(x, TextFile) else x for x in select_data(data).inputs], []
+
+
+def _select(
+    data: Data, split: str | None, encoding: str | None, use_validation_files: bool
+) -> tuple[Dataset, Dataset]:
+    """The inputs of `split`, and the validation files if they are wanted too."""
+    chosen, validation = Dataset(), Dataset()
+    if isinstance(data, Dataset):
+        return data, validation
+    items = _items(data)
+    if not _are_paths(items):
+        return Dataset([items]), validation
+    for path in map(_existing_path, items):
+        if not path.is_dir():
+            chosen.inputs.append(TextFile(path, encoding))
+            continue
+        folder = Folder(path)
+        files = folder.files(split)
+        held_out = folder.splits.get("validation", []) if use_validation_files else []
+        chosen.inputs += [TextFile(file, encoding) for file in files]
+        validation.inputs += [TextFile(file, encoding) for file in held_out]
+        chosen.notes += folder.notes(files, held_out)
+    return chosen, validation
+
+
+def _items(data: Any) -> list[Any]:
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable | os.PathLike):
         raise ZeroPointError(
             "The data must be a path, a list of paths, or a list of strings or dicts, "
@@ -38,24 +101,9 @@ def find_inputs(data: Data) -> tuple[list[Input], list[Path]]:
         )
     if isinstance(data, str | os.PathLike):
         data = [Path(data)] if data else []
-    items: list[Any] = list(data)
-    if not items:
+    if not (items := list(data)):
         raise ZeroPointError("No data was given. Name a file or folder, or pass some rows.")
-    if not _are_paths(items):
-        return [items], []
-    inputs: list[Input] = []
-    passed_over: list[Path] = []
-    for item in items:
-        path = _existing_path(item)
-        found, others = _search_folder(path) if path.is_dir() else ([path], [])
-        inputs += found
-        passed_over += others
-    return inputs, passed_over
-
-
-def format_of(path: Path) -> str | None:
-    """One of "text", "json" and "table", going by the name of a file that may be gzipped."""
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return items
 
 
 def _are_paths(items: list[Any]) -> bool:
@@ -90,34 +138,3 @@ def _existing_path(item: Any) -> Path:
     if not (path.is_file() or path.is_dir()):
         raise ZeroPointError(f"{path} is a pipe or a device. Save its content to a file first.")
     return path
-
-
-def _search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The data files at any depth, in an order that is the same on every system, and the rest."""
-    files = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse_folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        if Path(parent) != folder and _holds_a_model(names):
-            folders.clear()
-            continue
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    files.sort(key=lambda path: path.parts)
-    found = [path for path in files if format_of(path) and path.is_file()]
-    if any(format_of(path) != "text" for path in found):
-        # Beside rows, these describe the data set and are no part of it.
-        found = [path for path in found if path.stem.lower() not in ("readme", "license")]
-    if not found:
-        raise ZeroPointError(
-            f"The folder {folder} has no file ending in {listing(FORMATS, len(FORMATS))}. "
-            "A text file with another ending is read if you name it."
-        )
-    return found, sorted(set(files) - set(found))
-
-
-def _holds_a_model(names: list[str]) -> bool:
-    """A run's output often lies inside the folder of its data."""
-    return "history.jsonl" in names or any(name.endswith(".safetensors") for name in names)
-
-
-def _refuse_folder(error: OSError) -> None:
-    raise ZeroPointError(f"The folder {error.filename} can't be read: {error.strerror}.")

@@ -13,13 +13,14 @@ from zeropoint.base.settings import (
     has_too_many_values,
     is_too_deep,
 )
-from zeropoint.data.decoding import CHUNK_CHARACTERS, TextFile
+from zeropoint.data.columns import HeaderTest, WrittenNumber
+from zeropoint.data.decoding import CHUNK_CHARACTERS, MAX_ROW_CHARACTERS, TextFile
 from zeropoint.data.report import Report
-from zeropoint.data.row import MAX_ROW_CHARACTERS, HeaderTest
 
 # Besides space and commas: the byte order marks of joined files, and DOS's end-of-file mark.
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
-_DECODER = json.JSONDecoder(strict=False)  # A tab typed inside a string is a tab.
+# Not strict, so a tab that is typed inside a string is a tab.
+_DECODER = json.JSONDecoder(strict=False, parse_float=WrittenNumber)
 _LONGEST_LITERAL = len(r"\ud83e\udd99")
 
 

@@ -9,19 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.data.cache import store
-from zeropoint.data.columns import find_column
+from zeropoint.data.columns import cell_text, describe_layout, find_column
 from zeropoint.data.decoding import TextFile
 from zeropoint.data.examples import Example, Examples
-from zeropoint.data.files import Data, Input
-from zeropoint.data.loading import open_inputs
-from zeropoint.data.records import cell_text, describe_layout, located
-from zeropoint.data.report import Report, counted, summary
-from zeropoint.data.row import Row
-from zeropoint.data.rows import holds_rows, read_rows
-from zeropoint.data.table_rows import MissingHeaderError
+from zeropoint.data.files import Data, Input, open_inputs
+from zeropoint.data.report import Report, counted, located, summary
+from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
 from zeropoint.functional.losses import IGNORED
 from zeropoint.text.batching import cut
 from zeropoint.text.tokenizer import Tokenizer
@@ -58,7 +55,7 @@ class _Wanted:
 
     def error(self, where: str, found: str) -> ZeroPointError:
         expected = " and ".join(repr(name or part) for part, name in self.named.items())
-        flags = " and ".join(f"--{part}-column" for part in self.named)
+        flags = " and ".join(option(f"{part}_column") for part in self.named)
         return ZeroPointError(
             f"{where}: expected {expected}, but {found}. Name yours with {flags}."
         )
@@ -137,11 +134,10 @@ def _parts(source: Input, wanted: _Wanted, report: Report) -> Iterator[tuple[dic
 
 
 def _rows(source: Input, wanted: _Wanted, report: Report) -> Iterator[Row]:
-    opened = source if isinstance(source, list) else TextFile(source)
-    if isinstance(opened, TextFile):
-        report.note(opened.encoding)
-    if isinstance(opened, list) or holds_rows(opened):
-        yield from read_rows(opened, wanted.is_header, report)
+    if isinstance(source, TextFile):
+        report.note(source.encoding)
+    if isinstance(source, list) or holds_rows(source):
+        yield from read_rows(source, wanted.is_header, report)
         return
     if any(wanted.named.values()) or "label" in wanted.named:
         raise ZeroPointError(
@@ -149,7 +145,7 @@ def _rows(source: Input, wanted: _Wanted, report: Report) -> Iterator[Row]:
             ".csv, .tsv, .jsonl or .json."
         )
     report.note("a text to a line")
-    with opened.open() as lines:
+    with source.open() as lines:
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 yield Row({"text": line.rstrip("\r\n")}, f"line {number}")
@@ -173,12 +169,12 @@ def _found_labels(counts: Counter[str]) -> list[str]:
     if len(names) < 2:
         raise ZeroPointError(
             f"Every row has the label {names[0]!r:.60}, and a classifier needs at least two. "
-            "Check the data and --label-column."
+            f"Check the data and {option('label_column')}."
         )
     if len(names) == counts.total() > 20:
         raise ZeroPointError(
             f"Each of the {len(names):,} rows has a label of its own, such as {names[0]!r:.60}, "
-            "so this is not a column of classes. Check --label-column."
+            f"so this is not a column of classes. Check {option('label_column')}."
         )
     spellings = Counter(name.casefold() for name in names)
     if alike := [repr(name) for name in names if spellings[name.casefold()] > 1]:
@@ -194,7 +190,7 @@ def _unknown_label(where: str, label: str, labels: Sequence[str]) -> ZeroPointEr
         f"{where}: the label {label!r:.60} is unknown. "
         + (f"Did you mean {close[0]!r}? " if close else "")
         + f"Use one of the classifier's, {listing(map(repr, labels), 10)}; or train one for all "
-        "the labels of --data, with `zeropoint finetune --new-head`."
+        f"the data's labels, by fine-tuning with {option('new_head', True)}."
     )
 
 

@@ -1,9 +1,10 @@
 """Keeping track of how inputs were read, to tell the user."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from zeropoint.base.errors import listing
+from zeropoint.base.errors import ZeroPointError, listing
 
 _MOST_INPUTS_SHOWN = 10
 
@@ -36,6 +37,15 @@ class Report:
         for loss, count in self.losses.items():
             lines.append(f"  {counted(count, 'row')} {loss} (first at {self.first_places[loss]})")
         return "\n".join(lines)
+
+
+@contextmanager
+def located(report: Report, place: str) -> Iterator[None]:
+    """Put the file and line in front of an error about one row."""
+    try:
+        yield
+    except ZeroPointError as error:
+        raise ZeroPointError(f"{report.name}, {place}: {error}") from error
 
 
 def summary(reports: Sequence[Report]) -> str:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.data.columns import HeaderTest, Row
 from zeropoint.data.decoding import TextFile
-from zeropoint.data.files import format_of
+from zeropoint.data.folders import format_of
 from zeropoint.data.json_rows import read_json_values
 from zeropoint.data.report import Report
-from zeropoint.data.row import HeaderTest, Row
-from zeropoint.data.table_rows import read_table_rows
+from zeropoint.data.table_rows import MissingHeaderError, read_table_rows
+
+__all__ = ["MissingHeaderError", "Row", "holds_rows", "read_rows"]
 
 
 def holds_rows(file: TextFile) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn, TextIO
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import MAX_VALUES
-from zeropoint.data.decoding import TextFile
+from zeropoint.data.columns import HeaderTest, Row
+from zeropoint.data.decoding import MAX_ROW_CHARACTERS, TextFile
 from zeropoint.data.report import Report, counted
-from zeropoint.data.row import MAX_ROW_CHARACTERS, HeaderTest, Row
 
 MAX_LINES_ABOVE_HEADER = 50
 

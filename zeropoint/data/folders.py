@@ -1,0 +1,160 @@
+"""What a data folder holds: the files to read, their splits, and why the rest is not read."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from zeropoint.base.errors import ZeroPointError, listing
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
+}
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# The splits that may serve for each, the best first.
+_SERVED_BY = {
+    "train": ("train",),
+    "validation": ("validation", "test"),
+    "test": ("test", "validation"),
+}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([._-].*)?", re.IGNORECASE)
+
+
+def format_of(path: Path) -> str | None:
+    """One of "text", "json" and "table", going by the name of a file that may be gzipped."""
+    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+class Folder:
+    """The data files under `path` at any depth, in an order that is the same on every system.
+
+    `splits` has the files of each split. Those whose names give none belong to "train".
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unread: dict[str, list[Path]] = defaultdict(list)  # by reason
+        self._files = []
+        for file in sorted(self._walk(), key=lambda file: file.parts):
+            if not os.path.isfile(file):  # noqa: PTH113
+                self._unread["a broken link, a pipe or a device"].append(file)
+            elif not format_of(file):
+                self._unread["not the ending of a data file"].append(file)
+            else:
+                self._files.append(file)
+        named = _named_splits(self._files, path)
+        self._leave_out_readmes(has_splits=len(set(named.values())) > 1)
+        if not self._files:
+            raise ZeroPointError(
+                f"The folder {path} has no file ending in {listing(FORMATS, len(FORMATS))} to "
+                "take data from. Any text file is read if you name it."
+                + "".join(f"\n{note}" for note in self.notes([], []))
+            )
+        self.splits: dict[str, list[Path]] = {}
+        for file in self._files:
+            self.splits.setdefault(named.get(file, "train"), []).append(file)
+        if len(self.splits) == 1:
+            self.splits = {"train": self._files}
+
+    def files(self, split: str | None) -> list[Path]:
+        """The files that serve for `split`. With None, or in a folder without splits, all."""
+        if split is None or len(self.splits) == 1:
+            return self._files
+        for name in _SERVED_BY[split]:
+            if name in self.splits:
+                return self.splits[name]
+        raise ZeroPointError(
+            f"The folder {self.path} has only validation and test files: {listing(self._files)}. "
+            "To train on them, name the files."
+        )
+
+    def notes(self, read: list[Path], held_out: list[Path]) -> list[str]:
+        """Lines that name everything in the folder but the files that are `read`."""
+        notes = [f"Validating on {listing(held_out)}"] if held_out else []
+        unread, used = dict(self._unread), {*read, *held_out}
+        for name, files in self.splits.items() if read else ():
+            if files[0] not in used:
+                unread[f"the {name} split"] = files
+        return notes + [f"Not read ({why}): {listing(sorted(x))}" for why, x in unread.items()]
+
+    def _walk(self) -> Iterator[Path]:
+        """Every file, entering each folder once. Links come last, so a folder keeps its name."""
+        entered = set(self.path.resolve().parents)  # A link to one of these is a loop.
+        folders, links = [self.path], list[Path]()
+        while folders or links:
+            folder = folders.pop() if folders else links.pop(0)
+            if (target := folder.resolve()) in entered:
+                self._unread["a link that repeats or loops"].append(folder)
+                continue
+            entered.add(target)
+            entries = _entries(folder)
+            if folder != self.path and any(map(_is_run_output, entries)):
+                self._unread["a model or a run"].append(folder)
+                continue
+            for entry in entries:
+                if entry.name.startswith("."):
+                    self._unread["hidden"].append(entry)
+                elif os.path.isdir(entry):  # noqa: PTH112 (pathlib's raises if it may not look)
+                    (links if entry.is_symlink() else folders).append(entry)
+                else:
+                    yield entry
+
+    def _leave_out_readmes(self, has_splits: bool) -> None:
+        """A README or LICENSE is data only among other documents, or as a folder's one file."""
+        readmes = {
+            file
+            for file in self._files
+            if format_of(file) == "text" and _ABOUT_THE_DATA.fullmatch(file.name)
+        }
+        others = [file for file in self._files if file not in readmes]
+        is_data_set = has_splits or any(format_of(file) != "text" for file in others)
+        data_is_unreadable = not others and self._unread.keys() - {"hidden"}
+        if readmes and (is_data_set or data_is_unreadable):
+            self._unread["about the data"] += readmes
+            self._files = others
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise ZeroPointError(f"The folder {folder} can't be read: {error.strerror}.") from error
+
+
+def _is_run_output(path: Path) -> bool:
+    """Weights, or a run's log of steps. A run's output often lies inside the folder of its data."""
+    if path.name != "history.jsonl" or not os.access(path, os.R_OK) or not path.is_file():
+        return path.suffix == ".safetensors"
+    with path.open("rb") as file:
+        return re.match(rb'\{"step": \d+, "|$', file.read(40)) is not None
+
+
+def _named_splits(files: list[Path], top: Path) -> dict[Path, str]:
+    """The split of each file whose subfolder's name, or else its own, gives one.
+
+    Without a "train" among them, a word such as "test" is likelier a topic than a split. Then it
+    counts only as the whole name, and only for rows.
+    """
+    named, plainly_named = {}, {}
+    for file in files:
+        *names, name = file.relative_to(top).parts
+        stem, _, ending = name.lower().removesuffix(".gz").rpartition(".")
+        if ending not in ("md", "rst"):  # training.md is a page about training.
+            names.append(name[: len(stem)])
+        for name in names:
+            words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+            splits = {_SPLIT_WORDS.get(re.sub("(set|data)$", "", word)) for word in words} - {None}
+            if len(splits) == 1:
+                named[file] = str(splits.pop())
+                if name.lower() in _SPLIT_WORDS and format_of(file) != "text":
+                    plainly_named[file] = named[file]
+                break
+    return named if "train" in named.values() else plainly_named
