@@ -109,6 +109,12 @@ def data_flag(required: bool = True) -> Callable[[Command], Command]:
     return paths_flag("--data", required, "Text, JSONL, JSON, CSV or TSV files, or folders.")
 
 
+encoding_flag = click.option(
+    "--encoding",
+    metavar="NAME",
+    help="That of the data files, such as cp1251.  [default: UTF-8, -16, -32 or Windows-1252]",
+)
+
 _PRESETS = "for train, the preset's"
 
 reading_flags = together(
@@ -128,6 +134,7 @@ reading_flags = together(
     _flag("--prompt-column", str, "The column of prompts.", "prompt, or a name like it"),
     _flag("--completion-column", str, "The column of answers.", "completion, or a name like it"),
     click.option("--label-column", help="The column of classes, for a BERT classifier."),
+    encoding_flag,
 )
 
 training_flags = together(

@@ -19,7 +19,7 @@ from zeropoint.training.saving import read_state
 SCHEDULES = {"cosine": optim.WarmupCosine, "linear": optim.WarmupLinear}
 
 # These don't change the steps that have been made, so a resumed run may give others.
-_MAY_CHANGE = ("steps", "epochs", "save_every", "recompute", "merge")
+_MAY_CHANGE = ("steps", "epochs", "save_every", "recompute", "merge", "encoding")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class TrainConfig:
     completion_column: str | None = None
     label_column: str | None = None
     new_head: bool | None = None
+    encoding: str | None = None
     dry_run: bool | None = None
 
     @classmethod
