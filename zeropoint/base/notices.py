@@ -2,7 +2,7 @@
 
 import logging
 
-from zeropoint.base.errors import without_tokens
+from zeropoint.base.errors import printable
 from zeropoint.base.launcher import launch
 
 _logger = logging.getLogger("zeropoint")
@@ -11,11 +11,11 @@ _logger = logging.getLogger("zeropoint")
 def notice(message: str) -> None:
     """Show a line on standard error, unless the program configures the `zeropoint` logger.
 
-    Of several ranks, only the first speaks.
+    Of several ranks, only rank 0 prints.
     """
     # Python prints warnings, and nothing milder, when logging has not been set up.
     if launch().rank == 0:
-        _logger.warning("%s", without_tokens(message))
+        _logger.warning("%s", printable(message))
 
 
 def size_text(size: float) -> str:

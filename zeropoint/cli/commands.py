@@ -6,7 +6,7 @@ import os
 import click
 
 from zeropoint.base.checks import command_line
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, printable
 from zeropoint.base.launcher import SWITCH, launch
 from zeropoint.base.notices import notice
 from zeropoint.base.version import __version__
@@ -40,7 +40,10 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command"] = args[0] if args else ""
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.ClickException as error:
+            raise _for_the_user(error) from None
 
     def invoke(self, ctx: click.Context) -> object:
         ranks = ALONE
@@ -48,20 +51,27 @@ class _Commands(click.Group):
             ranks = _ranks_for(ctx.meta["command"], ctx)
             with ranks.together(), command_line():
                 return super().invoke(ctx)
-        except (ZeroPointError, MemoryError, click.ClickException) as error:
-            if not ranks.is_lead:  # The lead has been told, and says it once.
+        except (ZeroPointError, OSError, MemoryError, click.ClickException) as error:
+            if not ranks.is_lead:  # Rank 0 has the error too, and prints it once.
                 ctx.exit(getattr(error, "exit_code", 1))
-            if isinstance(error, click.ClickException):
-                raise
-            cause = "Out of memory. " * isinstance(error, MemoryError)
-            raise click.ClickException(f"{cause}{error}") from None
+            raise _for_the_user(error) from None
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(130)
 
 
+def _for_the_user(error: Exception) -> click.ClickException:
+    """`error` as click shows it: one message, with no traceback and no escape codes."""
+    if not isinstance(error, click.ClickException):
+        error = click.ClickException(
+            "Out of memory. " * isinstance(error, MemoryError) + str(error)
+        )
+    error.message = printable(error.message)
+    return error
+
+
 def _ranks_for(command: str, ctx: click.Context) -> ProcessGroup:
-    """Under an MPI launcher, the ranks train together, and leave anything else to the first."""
+    """Under an MPI launcher, the ranks train together, and leave anything else to rank 0."""
     if command in _ON_ALL_RANKS:
         return world()
     if launch().rank:
