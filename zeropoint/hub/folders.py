@@ -41,7 +41,7 @@ def staged(folder: str | PathLike[str]) -> Iterator[Path]:
     """
     checks.instance("The folder", folder, str | PathLike, "a path")
     try:
-        target = home_expanded(folder).resolve()
+        target = checked_path(folder).resolve()
         if target.exists() and not target.is_dir():
             raise ZeroPointError(f"Can't save to {folder}: it is a file. Give a folder.")
         with _staging_folder(target if target.exists() else target.parent) as staging:
@@ -55,14 +55,47 @@ def staged(folder: str | PathLike[str]) -> Iterator[Path]:
         ) from error
 
 
-def home_expanded(path: str | PathLike[str]) -> Path:
-    """`path` with its leading ~ replaced, if the system can have such a path."""
+def checked_path(path: str | PathLike[str]) -> Path:
+    """`path` with its leading ~ replaced. It need not exist, but it must be possible to reach.
+
+    Call this on every folder that a user names, so that later look-ups in it don't raise.
+    """
     if "\0" in os.fspath(path):
         raise ZeroPointError(f"The path {os.fspath(path)!r:.80} has a zero byte in it.")
     try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise ZeroPointError(f"The home folder in {path} is unknown. Give the full path.") from None
+        expanded = Path(path).expanduser()
+        whole = expanded.absolute()
+        existing = next(folder for folder in (whole, *whole.parents) if _exists(folder))
+        # The system judges a name's length only inside a folder that exists.
+        for name in (os.curdir, *whole.relative_to(existing).parts):
+            _exists(f"{existing}{os.sep}{name}")
+    except (RuntimeError, StopIteration):
+        raise ZeroPointError(f"Can't tell where {path} is. Give the full path.") from None
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ZeroPointError(f"Can't open {path!s:.200}: {cause}. Check the path.") from error
+    return expanded
+
+
+home_expanded = checked_path
+
+
+def _exists(path: str | Path) -> bool:
+    """Unlike `Path.exists`, this raises for a path that can't be looked up."""
+    try:
+        os.stat(path)  # noqa: PTH116 (pathlib drops a final ".", which tests the right to enter)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def checkpoint_version(folder: Path) -> dict[str, tuple[int, int]] | None:
+    """A value that changes with each save into `folder`. None while files move into place."""
+    with suppress(OSError):
+        if not _identity(folder / _READY):
+            found = {name: (folder / name).lstat() for name in checkpoint_files(folder)}
+            return {name: (stat.st_ino, stat.st_mtime_ns) for name, stat in found.items()}
+    return None
 
 
 def finish_save(folder: Path) -> None:
