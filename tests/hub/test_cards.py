@@ -4,7 +4,8 @@ from huggingface_hub import ModelCard
 
 from tests.hub.samples import save
 from tests.tiny import tiny_model
-from zeropoint.hub.cards import Card, addressed_to, is_generated, read_license, write_card
+from zeropoint import ZeroPoint
+from zeropoint.hub.cards import Card, addressed_to, is_generated, read_card, write_card
 from zeropoint.hub.source import open_source
 
 
@@ -17,7 +18,7 @@ def test_the_client_reads_the_metadata(tmp_path):
     text = render(
         tmp_path,
         base_model="me/base",
-        license="apache-2.0",
+        license={"license": "apache-2.0"},
         adapter=True,
         training={"batch_size": 4, "lr": 2e-4, "epochs": None},
         evaluation={"loss": np.float32(1.5), "perplexity": float("inf"), "tokens": 1_234_567},
@@ -79,12 +80,12 @@ def test_a_save_keeps_a_card_that_the_user_touched(tmp_path, edit, kept):
 
 @pytest.mark.parametrize("edited", [False, True])
 def test_examples_follow_the_card_from_repo_to_repo(tmp_path, edited):
-    text = render(tmp_path, base_model="me/first") + "A note.\n" * edited
+    text = render(tmp_path, base_model="me/first-base") + "A note.\n" * edited
     for repo_id in ("me/first", "me/second"):
         text = addressed_to(text, repo_id)
         assert f'from_pretrained("{repo_id}")' in text and f"generate {repo_id} " in text
         assert is_generated(text) != edited
-    assert ModelCard(text).data.base_model == "me/first"
+    assert ModelCard(text).data.base_model == "me/first-base"
 
 
 @pytest.mark.parametrize(
@@ -104,15 +105,52 @@ def test_examples_follow_the_card_from_repo_to_repo(tmp_path, edited):
 def test_read_license(tmp_path, text, expected):
     if text is not None:
         (tmp_path / "README.md").write_bytes(text.encode())
-    assert read_license(open_source(tmp_path)) == expected
+    assert read_card(open_source(tmp_path)).license.get("license") == expected
+
+
+@pytest.mark.parametrize(
+    ("stated", "link"),
+    [
+        ("https://example.org/terms?v=1,2#use", "https://example.org/terms?v=1,2#use"),
+        (">-\n  https://example.org/terms", "https://example.org/terms"),
+        ("'./LICENSE' # here", "https://huggingface.co/me/base/blob/{}/LICENSE"),
+    ],
+)
+def test_a_licence_of_its_own_is_carried_over(hub, base, tmp_path, stated, link):
+    metadata = f"license: other\nlicense_name: pond-1.0\nlicense_link: {stated}\n"
+    (base / "README.md").write_text(f"---\n{metadata}---\n")
+    commit = hub.add_repo("me/base", base)
+    for source, copy in (("me/base", tmp_path / "a"), (tmp_path / "a", tmp_path / "b")):
+        ZeroPoint.from_pretrained(source).save_pretrained(copy)
+        card = ModelCard.load(copy / "README.md")
+        assert (card.data.license, card.data.license_name) == ("other", "pond-1.0")
+        assert card.data.license_link == link.format(commit)
+        assert "| Licence of the base model | pond-1.0 |" in card.text
+
+
+@pytest.mark.parametrize("changed_since", [False, True])
+def test_a_card_read_back_gives_the_same_card(tmp_path, changed_since):
+    text = render(
+        tmp_path,
+        base_model="me/base_",
+        license={"license": "mit"},
+        training={"data": ["a|b.csv", "_c_.csv"], "lr": 2e-5, "note": "x | *y*"},
+        changed_since=changed_since,
+        evaluation={"loss": 1.23456789, "tokens": 1_234_567},
+    )
+    assert ("changed after this run" in text) == changed_since
+    assert render(tmp_path, **vars(read_card(open_source(tmp_path)))) == text
+    (tmp_path / "README.md").write_text(text.replace("1.23457", "0.1"))
+    facts = read_card(open_source(tmp_path))
+    assert (facts.base_model, facts.training, facts.evaluation) == ("me/base_", {}, {})
 
 
 def test_a_licence_out_of_reach_is_reported(hub, caplog):
     hub.add_repo("me/base", {"README.md": b"---\nlicense: mit\n---\n"})
     hub.fail("README", 403)
-    assert read_license(open_source("me/base")) is None
+    assert read_card(open_source("me/base")).license == {}
     assert "licence is left out" in caplog.text
-    assert read_license(open_source("me/base")) == "mit"
+    assert read_card(open_source("me/base")).license == {"license": "mit"}
 
 
 @pytest.mark.parametrize("chats", [True, False])

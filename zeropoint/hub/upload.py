@@ -1,24 +1,32 @@
-"""What a push sends: a checkpoint's files, checked and fit to be published."""
+"""What a push sends: a checkpoint's files, checked, and with no token or local path in them."""
 
+import json
+import re
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from zeropoint.base.errors import ZeroPointError, holds_token
+from zeropoint.base.notices import notice
+from zeropoint.hub.cards import is_local_path, without_paths
 from zeropoint.hub.layout import (
     ADAPTER_BASE,
     ADAPTER_CONFIG,
+    BASE_KEY,
     CARD,
     CONFIG,
     STATE,
     checkpoint_files,
     is_resume_file,
 )
-from zeropoint.hub.privacy import public_json
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorFiles
 
 # By name in the repo: where tensors are on disk, or the bytes of a text file.
 Upload = dict[str, Path | bytes]
+
+_PATH_KEY = re.compile(r".*(name_or_path|_file|_dir)")
+_CACHED_MODEL = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 
 
 def gather(folder: str | PathLike[str], with_optimizer: bool) -> Upload:
@@ -61,5 +69,31 @@ def _content(source: Source, name: str) -> Path | bytes:
         return source.path(name)
     # An index and a vocabulary hold no paths, but may hold what looks like one.
     may_hold_paths = name.endswith(("config.json", STATE))
-    public = may_hold_paths and public_json(name, source.read_json(name) or {})
+    public = may_hold_paths and _public_json(name, source.read_json(name) or {})
     return public or (source.read_text(name) or "").encode()
+
+
+def _public_json(file: str, content: dict[str, Any]) -> bytes | None:
+    """What to publish in place of a checkpoint's JSON `file`, or None if it can go as it is."""
+    if file == STATE:
+        public = without_paths(content)
+    else:
+        # Elsewhere in a config, a slash can be part of a token, a label or a template.
+        public = {
+            key: value
+            for key, value in content.items()
+            if not (_PATH_KEY.fullmatch(key) and isinstance(value, str) and is_local_path(value))
+        }
+    if isinstance(base := content.get(BASE_KEY), str) and is_local_path(base):
+        public |= _public_base(base)
+    return None if public == content else f"{json.dumps(public, indent=2)}\n".encode()
+
+
+def _public_base(folder: str) -> dict[str, str | None]:
+    if cached := _CACHED_MODEL.search(folder):
+        return {BASE_KEY: cached[1].replace("--", "/"), "revision": cached[2]}
+    notice(
+        f"The adapter's base model is the folder {folder}, so the pushed copy names no base. For "
+        f"others to load it, push the base and set {BASE_KEY} to its repo id, or merge the adapter."
+    )
+    return {BASE_KEY: None}
