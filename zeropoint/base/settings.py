@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Hashable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,9 +19,12 @@ class Settings:
     def __init__(self, values: Mapping[str, Any], where: str) -> None:
         self.values = dict(values)
         self.where = where
+        self._read: set[str] = set()
+        self._sections: dict[str, Settings] = {}
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """The value as it stands."""
+        """The value, unchecked."""
+        self._read.add(key)
         if (value := self.values.get(key)) is not None:
             return value
         if default is _REQUIRED:
@@ -61,7 +65,18 @@ class Settings:
         """The nested object under `key`, which is empty if absent."""
         if not isinstance(values := self.get(key, {}), Mapping):
             self.refuse(key, "it must be an object, {...}")
-        return Settings(values, f"{key} in {self.where}")
+        return self._sections.setdefault(key, Settings(values, f"{key} in {self.where}"))
+
+    def set_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Give absent keys these values. Their keys count as read."""
+        self.values = {**defaults, **self.values}
+        self._read.update(defaults)
+
+    def unread(self, inert: Collection[str] = ()) -> list[str]:
+        """The keys that nothing has read, nested ones as "a.b", but for the `inert` globs."""
+        keys = [str(k) for k, x in self.values.items() if x is not None and k not in self._read]
+        keys += [f"{name}.{key}" for name, part in self._sections.items() for key in part.unread()]
+        return sorted(key for key in keys if not any(fnmatchcase(key, glob) for glob in inert))
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = json.dumps(self.values.get(key), default=repr)
