@@ -1,10 +1,12 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from zeropoint import Tensor, ZeroPointError, nn, no_grad
 from zeropoint.nn.linear import FusedLinear, Linear
+from zeropoint.nn.module import watching
 
 
 class Pair(nn.Module):
@@ -29,6 +31,15 @@ def test_parameters_are_found_once_and_built_on_first_use():
     names = ["layers.0.weight", "layers.0.bias", "layers.1.weight", "layers.1.bias", "scale"]
     assert list(model.state_dict()) == names
     assert not any(module.training for _, module in model.eval().named_modules())
+
+
+def test_only_the_thread_that_watches_calls_sees_the_hook():
+    layer = nn.ReLU()
+    with watching(lambda *call: call), ThreadPoolExecutor(1) as pool:
+        module, (args, kwargs), result = layer(X)
+        elsewhere = pool.submit(layer, X).result()
+    assert module is layer and args[0] is X and kwargs == {}
+    np.testing.assert_equal([result.data, elsewhere.data, layer(X).data], [X.data] * 3)
 
 
 def test_a_state_that_does_not_fit_changes_nothing():

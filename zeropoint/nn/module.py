@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
@@ -21,6 +21,7 @@ from zeropoint.nn.trees import leaves
 
 # For each enclosing `in_mode` block, innermost first: its modules and their modes, by id.
 _modes: ContextVar[tuple[dict[int, tuple[Module, bool]], ...]] = ContextVar("modes", default=())
+_watcher: ContextVar[Callable[[Module, Any, Any], Any] | None] = ContextVar("watcher", default=None)
 
 
 class Module(Remembered):
@@ -48,7 +49,8 @@ class Module(Remembered):
                     return hook(leaf, self, args, kwargs)
         if not self.built:
             self._build_once(getattr(args[0], "shape", None) if args else None)
-        return self.forward(*args, **kwargs)
+        result, watch = self.forward(*args, **kwargs), _watcher.get()
+        return result if watch is None else watch(self, (args, kwargs), result)
 
     def _build_once(self, input_shape: Shape | None) -> None:
         """Run `build`, and pass this module's mode and `trainable` on to what it makes."""
@@ -173,6 +175,16 @@ def in_mode(model: Module, training: bool) -> Iterator[None]:
         yield
     finally:
         _modes.reset(token)
+
+
+@contextmanager
+def watching(hook: Callable[[Module, Any, Any], Any]) -> Iterator[None]:
+    """In this block and thread, a module's call returns `hook(module, (args, kwargs), result)`."""
+    token = _watcher.set(hook)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def check_shapes(expected: Mapping[str, Shape], found: Mapping[str, Shape], context: str) -> None:

@@ -54,15 +54,20 @@ class ModelAverager(Configurable):
         if self._is_applied:
             raise ZeroPointError("Weights can't be updated inside `with averager.applied():`.")
 
+    def _averages(self) -> dict[int, np.ndarray]:
+        """The average of each trained parameter, by its index. Empty before any update."""
+        tracked = self._copies if self.count else {}
+        return {index: np.asarray(x[: self.count].mean(axis=0)) for index, x in tracked.items()}
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the parameters their averages inside this block. Before any update, do nothing."""
-        tracked = self._copies if self.count else {}
-        originals, was_applied = {i: self.params[i].data for i in tracked}, self._is_applied
+        averages = self._averages()
+        originals, was_applied = {i: self.params[i].data for i in averages}, self._is_applied
         try:
             self._is_applied = True
-            for index, copies in tracked.items():
-                self.params[index].data = np.asarray(copies[: self.count].mean(axis=0))
+            for index, values in averages.items():
+                self.params[index].data = values
             yield
         finally:
             self._is_applied = was_applied
