@@ -12,6 +12,8 @@ pytestmark = pytest.mark.peers
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The tide tables for 1923 list two high waters a day, each about fifty minutes later. " * 5
 SHARED_TYPES = ["llama", "qwen2", "qwen3", "gpt2"]
+# Our largest error against float64 may be this many times that of PyTorch in float32.
+ROUNDING_RATIO = 4
 
 
 def theirs(source):
@@ -42,24 +44,26 @@ def test_hub_models(repo, tmp_path):
     )
     logits = their_logits(reference, ids)
     greedy = reference.generate(**prompt, max_new_tokens=30, do_sample=False)[0, 5:]
-    errors = []
+    exact = their_logits(reference.double(), ids)
+    their_error = abs(logits - exact).max()
+    assert exact.dtype == np.float64
     for backend in ("numpy", "numba"):
         with using_backend(backend), no_grad():
             model = ZeroPoint.from_pretrained(repo)
-            difference = model([model.tokenizer.encode(TEXT)]).data - logits
+            ours = model([model.tokenizer.encode(TEXT)]).data
             text = model.generate("The capital of France is", max_new_tokens=30)
-        errors.append(abs(difference).max())
-        print(f"{repo} on {backend}: logits within {errors[-1]:.1e}")
+        error = abs(ours - exact).max()
+        print(f"{repo} on {backend}: {error:.1e} from float64, and PyTorch {their_error:.1e}")
+        assert error < ROUNDING_RATIO * their_error
+        # gpt2's logits pass 300, so its rounding is judged against float64 alone.
+        assert repo == "openai-community/gpt2" or abs(ours - logits).max() < 2e-3
         # No log-probability can differ by more than the range of its position's differences.
-        assert np.ptp(difference, axis=-1).max() < 2e-3
+        assert np.ptp(ours - logits, axis=-1).max() < 2e-3
         assert text == tokenizer.decode(greedy, skip_special_tokens=True)
     model.save_pretrained(tmp_path)
     reloaded, report = theirs(tmp_path)
     assert not report["unexpected_keys"]
     np.testing.assert_allclose(their_logits(reloaded, ids), logits, atol=1e-4)
-    if repo == "openai-community/gpt2" and 2e-3 <= max(errors) < 5e-3:
-        pytest.xfail(f"Off by {max(errors):.1e} with this CPU's rounding: see docs/generation.md.")
-    assert max(errors) < 2e-3
 
 
 @pytest.mark.parametrize("tied", [False, True])
