@@ -16,7 +16,8 @@ from benchmarks.harness import Result
 from zeropoint import ZeroPoint, optim
 from zeropoint.base.notices import size_text
 from zeropoint.base.threads import using_threads
-from zeropoint.distributed.group import ALONE, ProcessGroup, world
+from zeropoint.distributed import world
+from zeropoint.distributed.group import ALONE, ProcessGroup
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
 from zeropoint.training.memory import piece_length
@@ -53,7 +54,7 @@ def step_seconds(loop: Loop, steps: int, threads: int) -> float:
             loop.run()
         return (time.perf_counter() - started) / steps
 
-    return world().lead("timing one rank", measure) if loop.ranks is ALONE else measure()
+    return world().on_rank_0("timing one rank", measure) if loop.ranks is ALONE else measure()
 
 
 def state_bytes(loop: Loop) -> int:
@@ -109,7 +110,7 @@ def main() -> None:
     if ranks.size == 1:
         sys.exit("Start this with mpiexec -n 2.")
     head, *rows = {"speed": speed, "network": network}[arguments.figure](ranks, arguments.repeats)
-    for row in [head, ["---"] * len(head), *rows] if ranks.is_lead else []:
+    for row in [head, ["---"] * len(head), *rows] if ranks.rank == 0 else []:
         print("|", " | ".join(map(str, row)), "|")
 
 

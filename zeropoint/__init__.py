@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from zeropoint import distributed as _distributed  # noqa: F401 (ends an MPI job on an early error)
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.version import __version__
-from zeropoint.distributed import group as _group  # noqa: F401 (ends an MPI job on an early error)
 
 if TYPE_CHECKING:
     from zeropoint import audit, functional, nn, optim

@@ -10,8 +10,7 @@ from tests.keras.samples import X, Y, compiled
 from tests.models.bert import samples as bert
 from tests.tiny import PAIRS, tiny_model
 from zeropoint import DDPM, Bert, Callback, Model, Sequential, ZeroPointError, nn, optim
-from zeropoint.distributed import shard
-from zeropoint.distributed.group import world
+from zeropoint.distributed import shard, world
 
 RANK = int(os.environ.get("PMI_RANK", "0"))
 QUIET = {"batch_size": 7, "verbose": False}  # The 50 rows end on a batch of one.

@@ -15,7 +15,7 @@ from zeropoint.api.provenance import Provenance
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
-from zeropoint.distributed.group import world
+from zeropoint.distributed import world
 from zeropoint.hub.folders import staged
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorFiles
@@ -146,7 +146,7 @@ class Pretrained(Module, ABC):
                 exact = dtype in (None, "float32")
                 self._provenance.stored_in(self._backbone, open_source(Path(folder)), exact=exact)
 
-        world().lead("saving", save)
+        world().on_rank_0("saving", save)
 
     def push_to_hub(
         self,
@@ -182,7 +182,7 @@ class Pretrained(Module, ABC):
                     overwrite=overwrite,
                 )
 
-        return world().lead("pushing", push)
+        return world().on_rank_0("pushing", push)
 
     def _write(
         self,
@@ -220,7 +220,7 @@ class Pretrained(Module, ABC):
         recipe = TrainConfig.checked(settings, "The run")
         output = Output(out, resume, overwrite, push, private)
         history = run_training(self._task(data, val_data, recipe), recipe, output)
-        if out is not None and world().is_lead and not lora.adapters(self):
+        if out is not None and world().rank == 0 and not lora.adapters(self):
             self._provenance.stored_in(self._backbone, open_source(Path(out)))
         return history
 

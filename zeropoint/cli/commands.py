@@ -10,7 +10,8 @@ from zeropoint.base.errors import ZeroPointError, printable
 from zeropoint.base.launcher import SWITCH, launch
 from zeropoint.base.notices import notice
 from zeropoint.base.version import __version__
-from zeropoint.distributed.group import ALONE, ProcessGroup, world
+from zeropoint.distributed import world
+from zeropoint.distributed.group import ALONE, ProcessGroup
 
 _COMMANDS = [
     "generate",
@@ -52,7 +53,7 @@ class _Commands(click.Group):
             with ranks.together(), command_line():
                 return super().invoke(ctx)
         except (ZeroPointError, OSError, MemoryError, click.ClickException) as error:
-            if not ranks.is_lead:  # Rank 0 has the error too, and prints it once.
+            if ranks.rank != 0:  # Rank 0 has the error too, and prints it once.
                 ctx.exit(getattr(error, "exit_code", 1))
             raise _for_the_user(error) from None
         except KeyboardInterrupt:

@@ -11,8 +11,8 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.cli.options import PathsCommand, data_flag, training_flags
 from zeropoint.data import Data
-from zeropoint.distributed.broadcast import broadcast_checkpoint
-from zeropoint.distributed.group import world
+from zeropoint.distributed import world
+from zeropoint.distributed.data_parallel import broadcast_checkpoint
 from zeropoint.hub.layout import STATE
 from zeropoint.hub.source import open_source
 from zeropoint.training.config import TrainConfig

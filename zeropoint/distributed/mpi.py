@@ -1,8 +1,8 @@
 """Several ranks, on mpi4py.
 
-Ranks decide everything in meetings, where each gives the name of the call that it is in and a
-value. A rank that fails goes to the next meeting with its error, so that all raise one and unwind
-in order. If the others don't come soon, it prints the error and has the launcher end the job.
+Ranks agree on everything at sync points: an all-gather of the name of the call that each is in,
+and a value. A rank that fails sends its error at the next one, so that all raise it and unwind in
+order. If the others don't get there soon, it prints the error and has the launcher end the job.
 """
 
 import atexit
@@ -65,12 +65,12 @@ class MpiGroup(ProcessGroup):
 
     def __init__(self, mpi: ModuleType, timeout: float) -> None:
         self._mpi, self._timeout = mpi, timeout
-        # Apart, so that a failed rank's meeting is never matched with the others' arrays.
-        self._meetings, self._arrays = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
-        self.rank, self.size = self._meetings.rank, self._meetings.size
+        # Two communicators, so that a failed rank's error is never matched with the others' arrays.
+        self._control, self._arrays = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._control.rank, self._control.size
         self.bytes_sent = 0
         self._is_waiting = False  # stays true if a wait is broken off, after which MPI is unusable
-        self._all_know = False  # whether the latest meeting ended in an error on every rank
+        self._all_know = False  # whether the latest sync ended in an error on every rank
         host = socket.gethostname()
         self._name = f"Rank {self.rank} on {host}"
         atexit.register(self.leave)
@@ -89,67 +89,69 @@ class MpiGroup(ProcessGroup):
             raise
 
     def gather(self, what: str, value: Value) -> list[Value]:
-        return self._agreed(self._meet(what, value, self._timeout), {what})
+        return self._agreed(self._sync(what, value, self._timeout), {what})
 
-    def lead(self, what: str, action: Callable[[], Value]) -> Value:
+    def on_rank_0(self, what: str, action: Callable[[], Value]) -> Value:
         with self.together():
-            self.is_acting = True
+            self.is_alone = True
             try:
-                result: Any = action() if self.is_lead else None
+                result: Any = action() if self.rank == 0 else None
             finally:
-                self.is_acting = False
-            # A push may take any time. A script may end with a save on the lead alone.
-            meeting = self._meet(what, result, self._timeout if self.is_lead else math.inf)
-            results = self._agreed(meeting, {what, _ENDED} if meeting[0][0] == what else {what})
-        return result if self.is_lead else results[0]
+                self.is_alone = False
+            # A push may take any time. A script may end with a save on rank 0 alone.
+            calls = self._sync(what, result, self._timeout if self.rank == 0 else math.inf)
+            results = self._agreed(calls, {what, _ENDED} if calls[0][0] == what else {what})
+        return result if self.rank == 0 else results[0]
 
     def leave(self) -> None:
-        """At exit: attend the others' meetings until they end too, so that none waits in vain."""
+        """At exit: join the others' sync points until they end too, so that none hangs."""
         if self._mpi.Is_finalized():
             return
         if self._is_waiting or hasattr(sys, "last_value"):
             self._fail(getattr(sys, "last_value", SystemExit(1)))
-        while any(what != _ENDED for what, _ in self._meet(_ENDED, None, math.inf)):
+        while any(what != _ENDED for what, _ in self._sync(_ENDED, None, math.inf)):
             pass
 
     def broadcast(self, array: np.ndarray, source: int = 0) -> None:
         for part in _messages(array):
             self._transfer(self._arrays.Ibcast(part, source), part.nbytes * (source == self.rank))
 
-    def move(self, array: np.ndarray, source: int, target: int) -> None:
+    def send(self, array: np.ndarray, source: int, target: int) -> None:
         for part in _messages(array) if source != target else ():
             if source == self.rank:
                 self._transfer(self._arrays.Isend(part, target), part.nbytes)
             else:
                 self._transfer(self._arrays.Irecv(part, source), 0)
 
-    def swap(self, sent: np.ndarray, sizes: Sequence[int], received: np.ndarray, size: int) -> None:
+    def all_to_all(
+        self, sent: np.ndarray, sizes: Sequence[int], received: np.ndarray, size: int
+    ) -> None:
         out, back = list(sizes), [size] * self.size
         out[self.rank] = back[self.rank] = 0
         request = self._arrays.Ialltoallv(_rows(sent, out), _rows(received, back))
         self._transfer(request, sum(out) * sent.itemsize)
 
-    def pool(self, rows: np.ndarray, sizes: Sequence[int]) -> None:
+    def all_gather(self, rows: np.ndarray, sizes: Sequence[int]) -> None:
         request = self._arrays.Iallgatherv(self._mpi.IN_PLACE, _rows(rows, sizes))
         self._transfer(request, sizes[self.rank] * rows.itemsize * (self.size - 1))
 
-    def _meet(self, what: str, value: Any, seconds: float) -> list[tuple[str, Any]]:
-        self._wait(self._meetings.Ibarrier(), seconds, f"while {what}", may_sleep=True)
+    def _sync(self, what: str, value: Any, seconds: float) -> list[tuple[str, Any]]:
+        self._wait(self._control.Ibarrier(), seconds, f"while {what}", may_sleep=True)
         self._is_waiting = True
-        meeting = self._meetings.allgather((what, value))
+        calls = self._control.allgather((what, value))
         self._is_waiting = False
-        return meeting
+        return calls
 
-    def _agreed(self, meeting: list[tuple[str, Any]], allowed: set[str]) -> list[Any]:
+    def _agreed(self, calls: list[tuple[str, Any]], allowed: set[str]) -> list[Any]:
         """The values, if no rank has failed or is somewhere else."""
-        self._all_know = any(what not in allowed for what, _ in meeting)
+        self._all_know = any(what not in allowed for what, _ in calls)
         if not self._all_know:
-            return [value for _, value in meeting]
-        for what, message in meeting:
+            return [value for _, value in calls]
+        for what, message in calls:
             if what == _FAILED:
                 raise ZeroPointError(message)
-        first = meeting[0][0]
-        rank, other = next((rank, what) for rank, (what, _) in enumerate(meeting) if what != first)
+        first = calls[0][0]
+        rank, other = next((rank, what) for rank, (what, _) in enumerate(calls) if what != first)
         raise ZeroPointError(
             f"Rank 0 is {first}, and rank {rank} is {other}. Every rank must make the same calls "
             "to train, save and push, on the same data."
@@ -164,7 +166,7 @@ class MpiGroup(ProcessGroup):
         message = f"{self._name} failed: {text}"
         if not self._is_waiting:
             with suppress(ZeroPointError, KeyboardInterrupt):
-                self._meet(_FAILED, message, GRACE_SECONDS)
+                self._sync(_FAILED, message, GRACE_SECONDS)
                 self._all_know = True
                 return
         if isinstance(error, Exception) and not is_plain:

@@ -1,9 +1,9 @@
-"""An optimizer's work and state, divided among ranks.
+"""An optimizer's work and state, sharded across ranks.
 
-The trained weights are laid end to end and cut into a stretch for each rank. In a step, a rank gets
-everyone's gradients for its stretch, updates it, and sends out the new values. That moves as many
-bytes as adding up all gradients on all ranks would. Gradients are added here, in the order of the
-ranks, so a result doesn't depend on the MPI library or on where the ranks run.
+The trained weights are laid end to end and cut into a shard for each rank. In a step, a rank gets
+everyone's gradients for its shard (all_to_all), updates it, and sends out the new values
+(all_gather). That moves as many bytes as an all-reduce. Gradients are added here, in the order of
+the ranks, so a result doesn't depend on the MPI library or on where the ranks run.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ BUCKET_SIZE = 1 << 21  # the numbers in one exchange, over all ranks
 Rows = slice | EllipsisType
 
 
-class ForwardContext(NamedTuple):
+class Segment(NamedTuple):
     """The numbers at `source` in the flattened parameter `number` go to `place` in a bucket."""
 
     number: int
@@ -30,8 +30,8 @@ class ForwardContext(NamedTuple):
     place: slice
 
 
-def divide(optimizer: Optimizer, ranks: ProcessGroup) -> None:
-    """Leave each rank's optimizer its share of the lead's state, and all the lead's weights."""
+def shard_optimizer(optimizer: Optimizer, ranks: ProcessGroup) -> None:
+    """Give each rank its shard of rank 0's optimizer state, and all of rank 0's weights."""
     share = optimizer._share
     if isinstance(share, Shard) and share.ranks is ranks and share.trained == _trained(optimizer):
         return
@@ -41,20 +41,20 @@ def divide(optimizer: Optimizer, ranks: ProcessGroup) -> None:
 
 
 class Shard(Share):
-    """One rank's stretch. Only an `elementwise` rule lets it end inside a parameter."""
+    """One rank's shard. Only an `elementwise` rule lets it end inside a parameter."""
 
     def __init__(self, optimizer: Optimizer, ranks: ProcessGroup) -> None:
         self.optimizer, self.ranks, self.trained = optimizer, ranks, _trained(optimizer)
         params = {index: optimizer.params[index] for index in self.trained}
         may_cut = hasattr(optimizer.apply, "is_elementwise")
-        self._stretches = _stretches(params, ranks.size, may_cut)
-        self._own = self._stretches[ranks.rank]
+        self._shards = _shards(params, ranks.size, may_cut)
+        self._own = self._shards[ranks.rank]
         width = max(min(BUCKET_SIZE, sum(p.size for p in params.values())) // ranks.size, 1)
-        spans = [_buckets(params, stretch, width) for stretch in self._stretches]
-        # For each exchange, each rank's spans.
+        segments = [_buckets(params, shard, width) for shard in self._shards]
+        # For each exchange, each rank's segments.
         self._buckets = [
-            [own[number] if number < len(own) else [] for own in spans]
-            for number in range(max(map(len, spans)))
+            [own[number] if number < len(own) else [] for own in segments]
+            for number in range(max(map(len, segments)))
         ]
         dtype = np.result_type(*{p.dtype for p in params.values()})
         self._sent, self._received = np.zeros((2, ranks.size, width), dtype)
@@ -81,7 +81,7 @@ class Shard(Share):
                 for index, source, place in bucket[rank]:
                     self._sent[rank, place] = flat[index][source] if index in flat else 0
             sizes = _sizes(bucket)
-            ranks.swap(self._sent, sizes, self._received, sizes[ranks.rank])
+            ranks.all_to_all(self._sent, sizes, self._received, sizes[ranks.rank])
             for index, source, place in bucket[ranks.rank]:
                 if index in flat:
                     total = flat[index][source]
@@ -102,16 +102,16 @@ class Shard(Share):
         for bucket in self._buckets:
             for index, source, place in bucket[ranks.rank]:
                 rows[ranks.rank, place] = flat[index][source]
-            ranks.pool(rows, _sizes(bucket))
-            for rank, spans in enumerate(bucket):
-                for index, source, place in spans if rank != ranks.rank else ():
+            ranks.all_gather(rows, _sizes(bucket))
+            for rank, segments in enumerate(bucket):
+                for index, source, place in segments if rank != ranks.rank else ():
                     flat[index][source] = rows[rank, place]
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         optimizer, own = self.optimizer, self.optimizer.states
         whole = self._collect(everywhere=False)
-        if self.ranks.is_lead:
+        if self.ranks.rank == 0:
             optimizer._share, optimizer.states = WHOLE, whole
         try:
             yield
@@ -124,31 +124,31 @@ class Shard(Share):
     def _scatter(self) -> None:
         optimizer, ranks = self.optimizer, self.ranks
         facts = optimizer.t, optimizer.lr, set(optimizer.states)
-        optimizer.t, optimizer.lr, stored = ranks.gather("dividing the optimizer", facts)[0]
+        optimizer.t, optimizer.lr, stored = ranks.gather("sharding the optimizer", facts)[0]
         for index in self.trained:
             ranks.broadcast(self._values(index))
         own = self._of_frozen()
-        for rank, stretch in enumerate(self._stretches):
-            for index, rows in stretch.items():
+        for rank, shard in enumerate(self._shards):
+            for index, rows in shard.items():
                 if index not in stored or ranks.rank not in (0, rank):
                     continue
-                if ranks.is_lead:
+                if ranks.rank == 0:
                     state = {name: x[rows].copy() for name, x in optimizer.states[index].items()}
                 else:
                     state = self._blank(index, rows)
                 for name in sorted(state):
-                    ranks.move(state[name], 0, rank)
+                    ranks.send(state[name], 0, rank)
                 if rank == ranks.rank:
                     own[index] = state
         optimizer.states = own
 
     def _collect(self, everywhere: bool) -> dict[int, State]:
-        """The whole state, on the lead or on every rank."""
+        """The whole state, on rank 0 or on every rank."""
         ranks, states = self.ranks, self.optimizer.states
         ranks.gather("collecting the optimizer's state", None)
-        collects, whole = everywhere or ranks.is_lead, self._of_frozen()
-        for rank, stretch in enumerate(self._stretches):
-            for index, rows in stretch.items() if collects or rank == ranks.rank else ():
+        collects, whole = everywhere or ranks.rank == 0, self._of_frozen()
+        for rank, shard in enumerate(self._shards):
+            for index, rows in shard.items() if collects or rank == ranks.rank else ():
                 if collects and index not in whole:
                     whole[index] = self._blank(index, ...)
                 own = (states.get(index) or self._blank(index, rows)) if rank == ranks.rank else {}
@@ -159,7 +159,7 @@ class Shard(Share):
                     if everywhere:
                         ranks.broadcast(part, rank)
                     else:
-                        ranks.move(part, rank, 0)
+                        ranks.send(part, rank, 0)
         return whole
 
     def _of_frozen(self) -> dict[int, State]:
@@ -181,29 +181,27 @@ def _trained(optimizer: Optimizer) -> list[int]:
     return [index for index, parameter in enumerate(optimizer.params) if parameter.requires_grad]
 
 
-def _stretches(params: dict[int, Tensor], count: int, may_cut: bool) -> list[dict[int, Rows]]:
+def _shards(params: dict[int, Tensor], count: int, may_cut: bool) -> list[dict[int, Rows]]:
     """For each of `count` ranks, its rows of each parameter that it has any of."""
-    stretches: list[dict[int, Rows]] = [{} for _ in range(count)]
+    shards: list[dict[int, Rows]] = [{} for _ in range(count)]
     borders = np.linspace(0, sum(p.size for p in params.values()), count + 1)[1:-1]
     start = 0
     for index, parameter in params.items():
         parts = len(parameter) if may_cut and parameter.ndim and parameter.size else 1
         inner = np.rint((borders - start) / max(parameter.size, 1) * parts).clip(0, parts)
         cuts = [0, *map(int, inner), parts]
-        for stretch, first, last in zip(stretches, cuts, cuts[1:], strict=False):
+        for shard, first, last in zip(shards, cuts, cuts[1:], strict=False):
             if first < last:
-                stretch[index] = ... if last - first == parts else slice(first, last)
+                shard[index] = ... if last - first == parts else slice(first, last)
         start += parameter.size
-    return stretches
+    return shards
 
 
-def _buckets(
-    params: dict[int, Tensor], stretch: dict[int, Rows], width: int
-) -> list[list[ForwardContext]]:
-    """One rank's stretch, in parts of `width` numbers."""
-    buckets: list[list[ForwardContext]] = []
+def _buckets(params: dict[int, Tensor], shard: dict[int, Rows], width: int) -> list[list[Segment]]:
+    """One rank's shard, in parts of `width` numbers."""
+    buckets: list[list[Segment]] = []
     filled = width
-    for index, rows in stretch.items():
+    for index, rows in shard.items():
         start, stop = 0, params[index].size
         if isinstance(rows, slice):
             row_size = stop // len(params[index])
@@ -214,11 +212,11 @@ def _buckets(
                 filled = 0
             size = min(stop - start, width - filled)
             buckets[-1].append(
-                ForwardContext(index, slice(start, start + size), slice(filled, filled + size))
+                Segment(index, slice(start, start + size), slice(filled, filled + size))
             )
             start, filled = start + size, filled + size
     return buckets
 
 
-def _sizes(bucket: list[list[ForwardContext]]) -> list[int]:
-    return [spans[-1].place.stop if spans else 0 for spans in bucket]
+def _sizes(bucket: list[list[Segment]]) -> list[int]:
+    return [segments[-1].place.stop if segments else 0 for segments in bucket]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, cast
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
-from zeropoint.distributed.broadcast import broadcast_checkpoint
-from zeropoint.distributed.group import world
+from zeropoint.distributed import world
+from zeropoint.distributed.data_parallel import broadcast_checkpoint
 from zeropoint.hub.folders import staged
 from zeropoint.hub.source import Source
 from zeropoint.keras import saving
@@ -106,7 +106,7 @@ class Checkpoint(Callback):
         model.updater.get_config()
         ranks = world()
         with ExitStack() as stack:
-            ranks.lead("claiming a folder", lambda: stack.enter_context(self.folder.claimed()))
+            ranks.on_rank_0("claiming a folder", lambda: stack.enter_context(self.folder.claimed()))
             with broadcast_checkpoint(
                 ranks, lambda: self._find(model, resume), with_optimizer=True
             ) as newest:
@@ -114,7 +114,7 @@ class Checkpoint(Callback):
                     saving.restore(model, newest)
                     notice(f"Resuming from step {model._progress.position.step}, in {newest.name}.")
             yield
-            ranks.lead("saving", lambda: self._write_result(model))
+            ranks.on_rank_0("saving", lambda: self._write_result(model))
 
     def _find(self, model: Model, resume: bool) -> Source | None:
         """The checkpoint to resume. If there is none, the folder is made ready for a new run."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
+from zeropoint.distributed import world
 from zeropoint.distributed.data_parallel import weight_checksum
-from zeropoint.distributed.group import world
 from zeropoint.keras.arrays import take_rows
 from zeropoint.keras.callbacks import Checkpoint, EarlyStopping
 from zeropoint.keras.dataloader import Dataloader

@@ -14,7 +14,8 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.threads import using_threads
-from zeropoint.distributed.group import Value, world
+from zeropoint.distributed import world
+from zeropoint.distributed.group import Value
 from zeropoint.functional.random import scope, seeded
 from zeropoint.hub.folders import staged
 from zeropoint.hub.source import open_source
@@ -262,7 +263,7 @@ class Model(Module):
         """Of several ranks, only one writes. During a fit, it first collects the optimizer."""
         share = self._updater.optimizer._share if self._updater and with_optimizer else WHOLE
         with (ranks := world()).together(), share.gathered():
-            return ranks.lead(what, action)
+            return ranks.on_rank_0(what, action)
 
     def _outputs(self, x: Any) -> Any:
         try:

@@ -32,8 +32,8 @@ class HistoryFile(Callback):
     """Keeps every step's row in `rows`, and in the history.jsonl of `folder` if there is one."""
 
     def __init__(self, folder: RunFolder | None, step: int, ranks: ProcessGroup = ALONE) -> None:
-        self.folder = folder if ranks.is_lead else None
-        self.rows: list[Row] = ranks.lead(
+        self.folder = folder if ranks.rank == 0 else None
+        self.rows: list[Row] = ranks.on_rank_0(
             "reading the history", lambda: [] if folder is None else folder.rewind_history(step)
         )
 
@@ -54,7 +54,9 @@ class Saver:
         """Save the current step, unless that has been done, and say where it is."""
         step = loop.position.step
         path = self.folder.checkpoint(step)
-        if step != self._saved_step or not loop.ranks.lead("looking for a checkpoint", path.exists):
+        if step != self._saved_step or not loop.ranks.on_rank_0(
+            "looking for a checkpoint", path.exists
+        ):
             loop.check_weights()
             loop.save(lambda: self.folder.save(step, self._write))
             self._saved_step = step
@@ -104,7 +106,7 @@ class ProgressBar(Callback):
             maxinterval=60,
             miniters=1,
             smoothing=0.05,
-            disable=not loop.ranks.is_lead,
+            disable=loop.ranks.rank != 0,
         ) as self._bar:
             yield
 

@@ -14,7 +14,7 @@ from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.distributed.data_parallel import DataParallel, RunningStatistics
 from zeropoint.distributed.group import ALONE, ProcessGroup, Value
-from zeropoint.distributed.shard import divide
+from zeropoint.distributed.shard import shard_optimizer
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import Module
 from zeropoint.nn.module import in_mode
@@ -103,7 +103,7 @@ class Loop:
             workers = stack.enter_context(Workers())
             dealer = DataParallel(self.ranks, workers.threads)
             statistics = RunningStatistics(self.model, self.ranks)
-            divide(self.updater.optimizer, self.ranks)
+            shard_optimizer(self.updater.optimizer, self.ranks)
             stack.enter_context(in_mode(self.model, training=True))
             for callback in callbacks:
                 stack.enter_context(callback.during(self))
@@ -113,9 +113,9 @@ class Loop:
                 pieces = self.batches.divide(group, dealer.threads)
                 # Four numbers, so that no piece draws the numbers that shuffled an epoch.
                 seed = [self.seed, self.position.step, 1]
-                ours = workers.differentiate(self.objective, dealer.ours(pieces), params, seed)
+                ours = workers.differentiate(self.objective, dealer.local(pieces), params, seed)
                 what = f"at step {self.position.step + 1}, with {len(pieces)} piece(s)"
-                self.outcomes = dealer.collect(what + ", ending an epoch" * ends_epoch, ours)
+                self.outcomes = dealer.gather(what + ", ending an epoch" * ends_epoch, ours)
                 statistics.average(sum(outcome.weight for outcome in ours.values()))
                 row = self._update(len(group), ends_epoch)
                 self._last_piece = pieces[-1]
@@ -133,7 +133,7 @@ class Loop:
     def save(self, write: Callable[[], Value]) -> Value:
         """Have the lead `write`, with all of the optimizer's state. Every rank must call this."""
         with self.updater.optimizer._share.gathered():
-            return self.ranks.lead("saving", write)
+            return self.ranks.on_rank_0("saving", write)
 
     def _goes_on(self) -> bool:
         self.stopped = any(self.ranks.gather("between two steps", self.stop))
@@ -181,10 +181,10 @@ def evaluate(
         dealer, dealt = DataParallel(ranks, workers.threads), 0
         for batch in _counted(batches) if progress else batches.epoch(0):
             pieces = batches.divide([batch], dealer.threads)
-            ours = dealer.ours(pieces, dealt)
+            ours = dealer.local(pieces, dealt)
             outcomes.update(zip(ours, workers.evaluate(objective, [*ours.values()]), strict=True))
             dealt += len(pieces)
-    return means(dealer.collect(f"validating on {dealt} piece(s)", outcomes))
+    return means(dealer.gather(f"validating on {dealt} piece(s)", outcomes))
 
 
 def _counted(batches: Batches) -> Iterator[Any]:

@@ -18,9 +18,9 @@ from zeropoint.base.notices import notice, size_text
 from zeropoint.base.optional import is_installed
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import thread_count
-from zeropoint.distributed.broadcast import broadcast_checkpoint
-from zeropoint.distributed.data_parallel import weight_checksum
-from zeropoint.distributed.group import ProcessGroup, world
+from zeropoint.distributed import world
+from zeropoint.distributed.data_parallel import broadcast_checkpoint, weight_checksum
+from zeropoint.distributed.group import ProcessGroup
 from zeropoint.hub.folders import staged
 from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
@@ -96,14 +96,14 @@ def run_training(task: Task, recipe: TrainConfig, output: Output) -> list[Row]:
     folder = None if output.out is None else RunFolder(output.out)
     with ranks.together(), ExitStack() as stack:
         ranks.check_same(lambda: {"having an output folder": bool(folder), **recipe.given()})
-        ranks.lead("checking the output", lambda: claim_output(output, folder, stack))
+        ranks.on_rank_0("checking the output", lambda: claim_output(output, folder, stack))
         with broadcast_checkpoint(
             ranks, lambda: find_checkpoint(output, folder, task.loaded_from)
         ) as found:
             run = _Run(task, recipe, folder, found, ranks)
             run.start()
         history = run.train()
-        ranks.lead("pushing", lambda: push_output(folder.path, output) if folder else None)
+        ranks.on_rank_0("pushing", lambda: push_output(folder.path, output) if folder else None)
     return history
 
 
@@ -153,11 +153,13 @@ class _Run:
     def start(self) -> None:
         """Make the model and the loop ready. The checkpoint is not read after this."""
         task, folder, settings, ranks = self.task, self.folder, self.settings, self.ranks
-        task.start(self.recipe, self.checkpoint, folder.path if folder and ranks.is_lead else None)
+        task.start(
+            self.recipe, self.checkpoint, folder.path if folder and ranks.rank == 0 else None
+        )
         updater = make_updater(settings, [p for p in task.model.parameters() if p.requires_grad])
         batches = self._batches(self.rows, settings.get("seed"))
         self._announce(updater)
-        if self.checkpoint and ranks.is_lead:  # The loop sends each rank its share.
+        if self.checkpoint and ranks.rank == 0:  # The loop sends each rank its share.
             load_state(self.checkpoint, task.model, updater)
         self.loop = loop = Loop(task.model, self.rows.objective, batches, updater, ranks=ranks)
         loop.steps, loop.accumulate = settings.get("steps"), settings.get("accumulate")
@@ -170,7 +172,7 @@ class _Run:
             notice(f"Validation loss before training: {_results_text(self.evaluation)}")
         ranks.gather("ready to train", None)  # An earlier run is kept until all have come so far.
         if folder and not self.checkpoint:
-            ranks.lead("clearing the folder", folder.clear)
+            ranks.on_rank_0("clearing the folder", folder.clear)
         history = HistoryFile(folder, self.position.step, ranks)
         every = self.settings.get("save_every")
         saver = Saver(folder, self._write, self.position.step) if folder else None
@@ -179,7 +181,7 @@ class _Run:
         callbacks = [Interruption(), validation, history, saving, ProgressBar(loop.steps, "tokens")]
         loop.run([callback for callback in callbacks if callback])
         self._finish(saver)
-        if folder and ranks.is_lead and history.rows and is_installed("matplotlib"):
+        if folder and ranks.rank == 0 and history.rows and is_installed("matplotlib"):
             _plot(folder.plot, history.rows)
         return history.rows
 

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings, write_json
-from zeropoint.distributed.group import Value, world
+from zeropoint.distributed import world
+from zeropoint.distributed.group import Value
 from zeropoint.hub.folders import staged
 from zeropoint.hub.layout import FORMAT, FORMAT_KEY, STATE
 from zeropoint.hub.source import Source, open_source
@@ -67,7 +68,7 @@ class Snapshot:
         given = self.optimizer
         share = getattr(given.optimizer if isinstance(given, Updater) else given, "_share", WHOLE)
         with (ranks := world()).together(), share.gathered():
-            return ranks.lead(what, action)
+            return ranks.on_rank_0(what, action)
 
 
 def write_state(
