@@ -10,12 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from zeropoint import ZeroPoint, ZeroPointError, audit
-from zeropoint.audit import passkeys, protocol
+from zeropoint.audit import passkeys, studies
 from zeropoint.audit.checks import checklist
-from zeropoint.audit.intervals import interval, student_quantile
 from zeropoint.audit.results import Results
-from zeropoint.audit.scoring import token_losses
-from zeropoint.audit.verdicts import verdicts
+from zeropoint.audit.training import token_losses
+from zeropoint.audit.verdicts import interval, student_quantile, verdicts
 from zeropoint.cli.commands import zeropoint
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +27,7 @@ def command(*words):
 def test_a_stopped_comparison_ends_like_an_unbroken_one(
     original, documents, tmp_path, monkeypatch, two_arms
 ):
-    train, calls = protocol.train, []
+    train, calls = studies.train, []
 
     def interrupted_once(*arguments):
         calls.append(arguments)
@@ -36,7 +35,7 @@ def test_a_stopped_comparison_ends_like_an_unbroken_one(
             raise KeyboardInterrupt
         return train(*arguments)
 
-    monkeypatch.setattr(protocol, "train", interrupted_once)
+    monkeypatch.setattr(studies, "train", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         audit.compare(tmp_path / "out", documents)
     assert "not finished" in (tmp_path / "out" / "report.md").read_text()

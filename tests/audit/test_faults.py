@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from zeropoint import audit
-from zeropoint.audit import arms, plan, protocol
+from zeropoint.audit import arms, plan, studies
 from zeropoint.audit.checks import checklist
 from zeropoint.audit.corpus import Corpus
 from zeropoint.audit.results import Results
@@ -82,12 +82,12 @@ def test_test_text_in_the_training_set(tmp_path, documents, two_arms):
 
 
 def test_an_unequal_token_budget(finished, documents, monkeypatch):
-    train = protocol.train
+    train = studies.train
 
     def for_longer(model, examples, batch_size, steps, rate, seed):
         return train(model, examples, batch_size, steps + 1, rate, seed)
 
-    monkeypatch.setattr(protocol, "train", for_longer)
+    monkeypatch.setattr(studies, "train", for_longer)
     results = run(finished, documents, audit.Arm("favoured"))
     assert failures(results)["One token budget"] == ["favoured"]
     assert withheld(results) == {("favoured", arm.name) for arm in arms.STANDARD}

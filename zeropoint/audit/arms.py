@@ -1,4 +1,4 @@
-"""The arms: ways of reading earlier tokens, each put into the same backbone."""
+"""The arms of the comparison: token mixers, each put into the same backbone."""
 
 import math
 import re
@@ -20,6 +20,7 @@ from zeropoint.models.mixers.slots import Slots, Window
 from zeropoint.nn import Module, seeded
 
 FULL, WINDOW, SLOTS, FIXED = "full attention", "window", "slots", "slots, gate fixed"
+_NAME = re.compile(r"[^\W_]([^\W_]|[ ,-]){,39}")  # It goes into Markdown, so it holds no markup.
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,7 @@ class Arm:
     mixer: Callable[[Mapping[str, Any], int, int], Mixer] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(
-            r"[^\W_]([^\W_]|[ ,-]){,39}", self.name
-        ):
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             raise ZeroPointError(
                 f"An arm's name is up to 40 letters, digits, spaces, commas and hyphens, "
                 f"and not {self.name!r}."
@@ -92,13 +91,13 @@ def _backbone(model: Module) -> dict[str, np.ndarray]:
 
 
 def mixers(model: ZeroPoint) -> list[Mixer]:
-    """Each layer's mixer, from behind its token shift."""
+    """Each layer's mixer, without the token shift around it."""
     outer = [layer.self_attn.mixer for layer in model.model.layers]
     return [mixer.inner if isinstance(mixer, Shifted) else mixer for mixer in outer]
 
 
 def entries(config: Mapping[str, Any]) -> int:
-    """The slots and the two blocks of the window."""
+    """The entries in a head's cache: the slots, and the two blocks of the window."""
     return int(config["num_slots"] + 2 * config["block_size"])
 
 
@@ -119,7 +118,7 @@ def state_bytes(model: ZeroPoint, length: int) -> int:
 
 
 def flops(model: ZeroPoint, length: int) -> int | None:
-    """The operations in the products of a forward pass, per token. None for an unknown mixer."""
+    """The matmul FLOPs of a forward pass, per token. None for an unknown mixer."""
     attention, mixer = model.model.layers[0].self_attn, mixers(model)[0]
     if type(mixer) is FullAttention:
         read, routing = (length + 1) / 2, 0.0

@@ -7,16 +7,16 @@ from typing import Any
 
 from zeropoint.audit import arms, converted
 from zeropoint.audit.corpus import OVERLAP_WORDS
-from zeropoint.audit.protocol import best_rate
 from zeropoint.audit.results import Results, Run
+from zeropoint.audit.studies import best_rate
 
 TRAINED = ("language", "recall")
 LEAST_SEEDS = 3
 MOST_OVERLAP = 0.1
-# A window's keys and values alone take the slots' bytes, and it has four numbers an entry besides.
+# A window's keys and values match the slots' bytes, and it keeps four more numbers for each entry.
 MOST_SPARE_STATE = 0.07
 
-# What a probe may show in a sound mixer: the item, the probe's number, and the most that it may be.
+# For each item: its text, the key of the probe's result, and the most that a sound mixer shows.
 _PROBE_LIMITS = (
     ("A later token leaves earlier logits alone", "leak", 1e-5),
     ("Loss on random tokens stays at log(vocabulary)", "random_loss_offset", 0.05),

@@ -9,19 +9,19 @@ from pathlib import Path
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.presets import python_manual
 from zeropoint.audit import converted as third
-from zeropoint.audit import output, report
 from zeropoint.audit import plan as plans
+from zeropoint.audit import report
 from zeropoint.audit.arms import STANDARD, Arm, build, describe
 from zeropoint.audit.corpus import PYTHON_DOCS, Corpus
-from zeropoint.audit.language import Language
-from zeropoint.audit.protocol import Study, run_study
-from zeropoint.audit.recall import Recall
 from zeropoint.audit.results import Results
+from zeropoint.audit.studies import Language, Recall, Study, run_study
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.optional import is_installed
 from zeropoint.data import Data
 from zeropoint.data.documents import read_documents
+from zeropoint.data.files import select_data
 from zeropoint.hub.layout import checkpoint_files
 from zeropoint.training.run_folder import RunFolder
 
@@ -34,11 +34,13 @@ def compare(
     converted: str | PathLike[str] | None = None,
     prose: Data | None = None,
     quick: bool = False,
+    encoding: str | None = None,
 ) -> Path:
     """Make the runs that the folder `out` lacks, and return the path of its report.
 
     `arms` join the standard four in the first two studies. The third scores the model `converted`
-    on the test documents of `data`, and on `prose` if that is given.
+    on the test documents of `data`, and on `prose` if that is given. `encoding` is that of their
+    files, where it is not recognised.
     """
     plan, compared = plans.QUICK if quick else plans.FULL, [*STANDARD, *arms]
     if not all(isinstance(arm, Arm) for arm in arms):
@@ -48,54 +50,55 @@ def compare(
         raise ZeroPointError(f"Each arm needs a name of its own. These are taken: {taken}.")
     folder = RunFolder(out)
     with folder.claimed():
-        save = functools.partial(output.write, folder.path)
+        save = functools.partial(report.write, folder.path)
         results = Results.read(folder.path, save)
-        is_foreign = not results.runs() and (folder.path / report.FILE).exists()
+        is_foreign = not results.runs() and (folder.path / report.REPORT).exists()
         if is_foreign or checkpoint_files(folder.path):
             raise ZeroPointError(
                 f"{folder.path} holds a model or another report. Use a new folder."
             )
         results.keep_plan(dataclasses.asdict(plan))
-        corpus = Corpus(_usual_data(quick) if data is None else data)
+        corpus = Corpus(_default_data(quick) if data is None else select_data(data, None, encoding))
         studies: list[Study] = [Language(plan.language, corpus), Recall(plan.recall)]
         for study in studies:
             results.keep_facts(study.name, study.facts())
-        for arm in compared:  # A mistake in one should show now, and not in an hour.
+        for arm in compared:  # Build each now, so that a bad arm fails before any run.
             build(arm, studies[0].config, 0)
             results.keep_arm(arm.name, describe(arm))
-        last = None
+        converted_study = None
         if model := third.load(converted) if converted else _reference():
             texts = {"the test documents": corpus.test}
-            texts |= {} if prose is None else {"the prose": read_documents(prose)}
-            last = third.ConvertedStudy(plan.converted, model, texts)
-            results.keep_facts(third.NAME, last.facts())
+            if prose is not None:
+                texts["the prose"] = read_documents(select_data(prose, None, encoding))
+            converted_study = third.ConvertedStudy(plan.converted, model, texts)
+            results.keep_facts(third.NAME, converted_study.facts())
 
         if done := len(results.runs()):
-            notice(f"Going on from the {done} runs in {folder.path}.")
-        if last:
-            last.run(results)
+            notice(f"Resuming after the {done} runs in {folder.path}.")
+        if converted_study:
+            converted_study.run(results)
         for study in studies:
             run_study(study, compared, results)
         save(results, with_plots=True)
     if not is_installed("matplotlib"):
         notice("For plots, install the `plot` extra and run this again: no run is repeated.")
-    return folder.path / report.FILE
+    return folder.path / report.REPORT
 
 
-def _usual_data(quick: bool) -> Data:
+def _default_data(quick: bool) -> Data:
     if quick:
         return python_manual()
     if not PYTHON_DOCS.is_dir():
         raise ZeroPointError(
-            "Give --data, a folder of long documents. Or install Debian's python3.11-doc, whose "
-            "sources are the usual text."
+            f"Give {option('data')}, a folder of long documents. Or install Debian's "
+            "python3.11-doc, whose sources are the default text."
         )
     return PYTHON_DOCS
 
 
 def _reference() -> ZeroPoint | None:
     """The project's own converted model, where the package runs from a clone."""
-    reason = "No model was given with --converted."
+    reason = f"No model was given with {option('converted')}."
     if third.REFERENCE.is_dir():
         try:
             return third.load(third.REFERENCE)

@@ -13,10 +13,10 @@ from zeropoint import conversion
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.provenance import fingerprint
 from zeropoint.audit import arms, passkeys, probes
-from zeropoint.audit.corpus import digest, encode, stretches
+from zeropoint.audit.corpus import digest, encode, sequences
 from zeropoint.audit.plan import Converted
 from zeropoint.audit.results import Results, Run
-from zeropoint.audit.scoring import by_position, token_losses
+from zeropoint.audit.training import by_position, token_losses
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.conversion.assembly import RECIPE
 from zeropoint.training.workers import Workers
@@ -49,7 +49,7 @@ def planned_runs(plan: Mapping[str, Any], texts: Sequence[str]) -> list[Run]:
 
 
 def _asked(counts: Sequence[int]) -> list[str]:
-    """No passkey lies within the largest window, so the smaller ones are not asked, nor timed."""
+    """The arms to ask for passkeys and to time. Of the windows, the largest is enough."""
     return [ORIGINAL, *map(slots_name, counts), window_name(max(counts))]
 
 
@@ -79,14 +79,14 @@ class ConvertedStudy:
 
         documents = {name: encode(tokenizer, each) for name, each in texts.items()}
         self._sequences = {
-            name: stretches(each, plan.length, plan.sequences) for name, each in documents.items()
+            name: sequences(each, plan.length, plan.sequences) for name, each in documents.items()
         }
         self._stream = [np.concatenate(list(documents.values())[-1])]
         self._haystacks = {
-            length: passkeys.hide(stretches(self._stream, length, count), tokenizer, self._widest)
+            length: passkeys.hide(sequences(self._stream, length, count), tokenizer, self._widest)
             for length, count in plan.passkey_texts
         }
-        self._decoded = stretches(self._stream, max(plan.decoding_lengths), 1)[0].tolist()
+        self._decoded = sequences(self._stream, max(plan.decoding_lengths), 1)[0].tolist()
 
     def run(self, results: Results) -> None:
         """Add the runs that `results` lacks."""
@@ -136,16 +136,14 @@ class ConvertedStudy:
         }
 
     def _passkeys(self, name: str, length: int) -> Run:
-        haystacks, ask = (
-            self._haystacks[length],
-            functools.partial(passkeys.recalled, self._arms[name]),
-        )
+        haystacks = self._haystacks[length]
+        ask = functools.partial(passkeys.recalled, self._arms[name])
         with Workers() as workers:
             hits = workers.evaluate(ask, haystacks)
         return {"targets": digest(*(np.array(each.ids) for each in haystacks)), "hits": hits}
 
     def _decoding(self) -> Run:
-        """At each length, the arms take turns at its last block of tokens, which has one write."""
+        """At each length, time the arms in turn on the last block, which has one slot write."""
         models = {name: self._arms[name] for name in _asked(self._plan.slot_counts)}
         caches = {name: model.new_cache() for name, model in models.items()}
         speeds: dict[str, list[list[float]]] = {name: [] for name in models}

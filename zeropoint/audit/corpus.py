@@ -64,7 +64,7 @@ def encode(tokenizer: Tokenizer, documents: Iterable[str]) -> list[np.ndarray]:
     return [np.array(tokenizer.encode(d, add_special_tokens=False), np.int64) for d in documents]
 
 
-def stretches(documents: Sequence[np.ndarray], length: int, most: int | None = None) -> np.ndarray:
+def sequences(documents: Sequence[np.ndarray], length: int, most: int | None = None) -> np.ndarray:
     """Sequences (count, length) that neither overlap nor cross documents.
 
     Where there are more than `most`, each document gives its first before any gives its second.

@@ -11,7 +11,7 @@ from zeropoint.inference.generation import PREFILL_CHUNK
 from zeropoint.models.cache import Cache
 from zeropoint.text.tokenizer import Tokenizer
 
-# A sentence to hide, and the words that should call it back. A conversion never sees any of them.
+# A sentence to hide, and the prompt that asks for its key. A conversion never sees any of them.
 WORDINGS = (
     (
         " The pass key is {0}. Remember it. {0} is the pass key.",
@@ -77,11 +77,11 @@ def recalled(model: ZeroPoint, haystack: Haystack) -> list[bool]:
 
 
 def read(model: ZeroPoint, ids: Sequence[int], cache: Cache) -> None:
-    """Advance `cache` by these tokens."""
+    """Prefill `cache` with these tokens."""
     for start in range(0, len(ids), PREFILL_CHUNK):
         model._next_logits([ids[start : start + PREFILL_CHUNK]], cache)
 
 
 def fork(cache: Cache) -> Cache:
-    """A copy to go on from, which leaves `cache` as it is."""
+    """A copy of `cache` that shares the model's mixers."""
     return copy.deepcopy(cache, {id(cache.mixers): cache.mixers})

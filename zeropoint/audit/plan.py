@@ -30,7 +30,7 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class RecallTraining(Training):
-    """An example is filler with pairs in its first `stretch`, a `gap`, and the questions."""
+    """An example is filler with pairs in its first `stretch` tokens, a `gap`, then questions."""
 
     counts: tuple[int, ...]
     stretch: int

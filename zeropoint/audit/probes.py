@@ -9,14 +9,13 @@ import numpy as np
 
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit import arms
-from zeropoint.audit.scoring import token_losses
-from zeropoint.audit.training import Labelled, train
+from zeropoint.audit.training import Labelled, token_losses, train
 from zeropoint.autograd import no_grad
 from zeropoint.kernels.numpy.slots import route
 from zeropoint.models.mixers.slots import Slots
 
 _AS_LLAMA = {"rotary_fraction": 1, "slot_positions": True}
-_LOUD = {"initializer_range": 0.1}  # so that every weight of a new model shows in its logits
+_LARGE_WEIGHTS = {"initializer_range": 0.1}  # so that every weight affects the logits
 _RANDOM_TOKENS = 16
 
 
@@ -27,7 +26,7 @@ def probe_length(config: Mapping[str, Any]) -> int:
 
 @no_grad()
 def of_model(model: ZeroPoint, ids: np.ndarray, changes: int) -> dict[str, Any]:
-    """Change `changes` of the `ids` in turn, and also read them one at a time."""
+    """Measure leaks from later tokens, at `changes` positions, and the error of decoding."""
     logits, leak = model(ids[None]).data[0], 0.0
     for position in np.unique(np.linspace(len(ids) - 1, 1, changes, dtype=int)):
         changed = ids.copy()
@@ -41,11 +40,8 @@ def of_model(model: ZeroPoint, ids: np.ndarray, changes: int) -> dict[str, Any]:
 @no_grad()
 def beside_full(model: ZeroPoint, full: ZeroPoint, ids: np.ndarray) -> dict[str, float]:
     """How far the logits are from full attention's, before the first merge and after it."""
-    own, exact, block = (
-        model(ids[None]).data[0],
-        full(ids[None]).data[0],
-        model.config["block_size"],
-    )
+    own, exact = model(ids[None]).data[0], full(ids[None]).data[0]
+    block = model.config["block_size"]
     first = arms.entries(model.config) // block * block
     return {
         "gap_before_merge": _gap(own[:first], exact[:first]),
@@ -59,16 +55,15 @@ def of_arm(arm: arms.Arm, config: Mapping[str, Any]) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(_RANDOM_TOKENS, size=(192, length))
     model = arms.build(arm, config, 0)
     train(model, Labelled(ids[32:], ids[32:]), batch_size=4, steps=40, rate=1e-2, seed=0)
+    loss = token_losses(model, ids[:32]).mean()
     found = {
-        "random_loss_offset": float(
-            token_losses(model, ids[:32]).mean() - math.log(_RANDOM_TOKENS)
-        ),
-        "gradient_gap": _gradient_gap(arms.build(arm, config | _LOUD, 0), ids[:1]),
+        "random_loss_offset": float(loss - math.log(_RANDOM_TOKENS)),
+        "gradient_gap": _gradient_gap(arms.build(arm, config | _LARGE_WEIGHTS, 0), ids[:1]),
     }
     if arm.mixer is None and model.config["mixer"] != "full":
         changes = {**arm.config, **_AS_LLAMA}
         pair = (
-            arms.build(arms.Arm(arm.name, each), config | _LOUD, 0)
+            arms.build(arms.Arm(arm.name, each), config | _LARGE_WEIGHTS, 0)
             for each in (changes, changes | {"mixer": "full"})
         )
         found |= beside_full(next(pair), next(pair), ids[0])
@@ -95,7 +90,7 @@ def _gradient_gap(model: ZeroPoint, ids: np.ndarray, step: float = 1e-6) -> floa
     for mixer in arms.mixers(model):
         if isinstance(mixer, Slots):
             mixer.layout = dataclasses.replace(mixer.layout, router=routing)
-    for parameter in model.parameters():  # The noise takes gates and terms off their neutral start.
+    for parameter in model.parameters():  # Noise moves the gates off their initial values.
         parameter.data = parameter.data + rng.normal(0, 0.05, parameter.shape)
     model.loss(ids).backward()
     worst = 0.0

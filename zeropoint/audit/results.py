@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.optional import is_installed
@@ -22,7 +23,7 @@ from zeropoint.hub.layout import FORMAT, FORMAT_KEY
 from zeropoint.hub.source import open_source
 from zeropoint.kernels.dispatch import backend
 
-FILE = "results.json"
+RESULTS = "results.json"
 Run = dict[str, Any]
 
 
@@ -35,11 +36,11 @@ class Results:
     @classmethod
     def read(cls, folder: Path, save: Callable[[Results], None] | None = None) -> Results:
         """Those in `folder`, or empty ones."""
-        values = open_source(folder).read_json(FILE)
+        values = open_source(folder).read_json(RESULTS)
         if values is None:
             return cls({FORMAT_KEY: FORMAT, "plan": {}, "arms": {}, "facts": {}, "runs": []}, save)
         if not {FORMAT_KEY, "plan", "arms", "facts", "runs"} <= values.keys():
-            raise ZeroPointError(f"{folder / FILE} is not from zeropoint compare.")
+            raise ZeroPointError(f"{folder / RESULTS} is not from zeropoint compare.")
         return cls(values, save)
 
     @property
@@ -61,7 +62,7 @@ class Results:
     def keep_plan(self, plan: dict[str, Any]) -> None:
         for part, value in plan.items():
             users = self.runs(study=part) if isinstance(value, dict) else self.runs()
-            _keep(self.plan, part, value, users, "another plan (such as --quick)")
+            _keep(self.plan, part, value, users, f"another plan (such as {option('quick', True)})")
 
     def keep_arm(self, name: str, description: dict[str, Any]) -> None:
         users = self.runs(arm=name)
@@ -92,7 +93,7 @@ class Results:
 
 
 def _keep(values: dict[str, Any], key: str, new: Any, users: list[Run], difference: str) -> None:
-    """A value may change only until a run rests on it."""
+    """Store `new`, unless it differs from the value that the runs in `users` were made with."""
     if users and values.get(key) != _plain(new):
         raise ZeroPointError(
             f"The output folder holds a comparison with {difference}. Give what that one was "
@@ -106,7 +107,7 @@ def _plain(value: Any) -> Any:
     try:
         return json.loads(json.dumps(value))
     except TypeError as error:
-        raise ZeroPointError(f"Can't write {FILE}: {error}. Use plain values.") from None
+        raise ZeroPointError(f"Can't write {RESULTS}: {error}. Use plain values.") from None
 
 
 @functools.cache
@@ -124,7 +125,7 @@ def _software() -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """That of the clone which the package runs from, marked if its files have changed since."""
+    """The git commit, if the package runs from a clone, with "-dirty" after changes."""
     root = Path(__file__).parents[2]
     if (root / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):

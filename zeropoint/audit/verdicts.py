@@ -1,5 +1,6 @@
-"""From runs and checks to statements of which arm is better."""
+"""From runs and checks to statements of which arm is better, with Student's intervals."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,6 @@ import numpy as np
 
 from zeropoint.audit import arms, converted
 from zeropoint.audit.checks import Check
-from zeropoint.audit.intervals import interval
 from zeropoint.audit.results import Results
 
 
@@ -63,7 +63,7 @@ def test_scores(results: Results, study: str, key: str) -> dict[str, dict[int, A
 
 
 def measures(results: Results) -> Iterator[Measure]:
-    """All that is given a verdict."""
+    """Every measure that gets a verdict."""
     for name, key in ("Bits per byte", ""), ("Bits per byte past the training length", "_beyond"):
         scores = test_scores(results, "language", f"bits_per_byte{key}")
         yield Measure("language", name, False, scores)
@@ -96,3 +96,20 @@ def _pairs(results: Results, study: str) -> list[tuple[str, str]]:
     standard = [arm.name for arm in arms.STANDARD]
     own = [name for name in results.values["arms"] if name not in standard]
     return [(arm, other) for arm in (arms.SLOTS, *own) for other in standard if other != arm]
+
+
+def interval(differences: Sequence[float]) -> tuple[float, float, float]:
+    """The mean, and the ends of its 95% interval, which one difference alone can't bound."""
+    mean, count = float(np.mean(differences)), len(differences)
+    if count < 2:
+        return mean, -math.inf, math.inf
+    half = student_quantile(count - 1) * float(np.std(differences, ddof=1)) / math.sqrt(count)
+    return mean, mean - half, mean + half
+
+
+def student_quantile(freedom: int) -> float:
+    """The t that 95% of Student's distribution lies within."""
+    # With t = sqrt(freedom) * tan(angle), the density of the angle is cos(angle)^(freedom - 1).
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return round(math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:])), 3)

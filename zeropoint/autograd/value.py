@@ -117,7 +117,7 @@ class Value:
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draw the graph behind this value, with values and gradients, as PNG or SVG."""
-        from zeropoint.plots.graphs import Box, plot_graph
+        from zeropoint.plots import Box, plot_graph
 
         numbers = {value: number for number, value in enumerate(self._in_order())}
         boxes = [
