@@ -16,7 +16,7 @@ from zeropoint import nn
 from zeropoint.cli.commands import zeropoint as group
 from zeropoint.inference.sampling import Keywords
 from zeropoint.models.architectures import model_types
-from zeropoint.nn import activations
+from zeropoint.nn.layers import ACTIVATIONS
 from zeropoint.training.config import TrainConfig
 
 FILE = Path(__file__).with_name("surface.txt")
@@ -93,7 +93,7 @@ def _of_commands():
 def _of_choices():
     """The strings and keywords that a signature doesn't show."""
     choices = {
-        "activation": activations.BY_NAME,
+        "activation": ACTIVATIONS,
         "initializer": nn.initializers.BY_NAME,
         "loss": nn.losses.BY_NAME,
         "metric": nn.metrics.BY_NAME,

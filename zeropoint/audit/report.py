@@ -14,7 +14,7 @@ from zeropoint.audit.results import RESULTS, Results
 from zeropoint.audit.verdicts import verdicts
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.optional import is_installed
-from zeropoint.hub.folders import home_expanded, staged
+from zeropoint.hub.folders import checked_path, staged
 from zeropoint.plots import plot_curves
 
 REPORT = "report.md"
@@ -73,7 +73,7 @@ def write(folder: Path, results: Results, with_plots: bool = False) -> None:
 
 def verify(folder: str | PathLike[str]) -> None:
     """Raise a ZeroPointError unless the report and plots in `folder` are those of its results."""
-    folder = home_expanded(folder)
+    folder = checked_path(folder)
     for name in RESULTS, REPORT:
         if not (folder / name).is_file():
             raise ZeroPointError(f"{folder} has no {name}. Give the output folder of a comparison.")

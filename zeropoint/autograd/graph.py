@@ -1,4 +1,4 @@
-"""The record of a computation, and the walk that sends gradients back through it.
+"""The computation graph, and backpropagation through it.
 
 Nodes point at other nodes, not at the tensors between them. An intermediate array therefore lives
 only as long as some backward function has it in its closure.
@@ -72,7 +72,7 @@ def backpropagate(
 ) -> Iterator[tuple[Any, Terms]]:
     """Yield each leaf below `root` once, with the terms of its gradient."""
     waiting = _count_consumers(root.target)
-    gradients: dict[int, Terms] = {id(root.target): [_fit(gradient, root)]}
+    gradients: dict[int, Terms] = {id(root.target): [_unbroadcast(gradient, root)]}
     ready = [root.target]
     while ready:
         target = ready.pop()
@@ -81,14 +81,14 @@ def backpropagate(
             if terms:
                 yield target, terms
             continue
-        shares = target.backward(summed(terms)) if terms else [None] * len(target.edges)
-        for edge, share in zip(target.edges, shares, strict=True):
+        grads = target.backward(summed(terms)) if terms else [None] * len(target.edges)
+        for edge, grad in zip(target.edges, grads, strict=True):
             if edge is None:
                 continue
             key = id(edge.target)
-            if share is not None:
+            if grad is not None:
                 earlier = [summed(gradients[key])] if key in gradients else []
-                gradients[key] = [*earlier, _fit(share, edge)]
+                gradients[key] = [*earlier, _unbroadcast(grad, edge)]
             waiting[key] -= 1
             if not waiting[key]:
                 ready.append(edge.target)
@@ -126,7 +126,7 @@ def _count_consumers(root: Any) -> Counter[int]:
     return counts
 
 
-def _fit(gradient: np.ndarray | SparseRowGrad, edge: Edge) -> np.ndarray | SparseRowGrad:
+def _unbroadcast(gradient: np.ndarray | SparseRowGrad, edge: Edge) -> np.ndarray | SparseRowGrad:
     """Sum over the axes that broadcasting added or stretched, and restore the dtype."""
     if isinstance(gradient, SparseRowGrad):
         return gradient

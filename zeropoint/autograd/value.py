@@ -11,7 +11,7 @@ from zeropoint.base.errors import ZeroPointError
 # A longer label is left out of the labels made from it, or a chain's would grow without end.
 _LONGEST_LABEL = 120
 
-# How tightly an expression holds together, which decides where its label needs brackets.
+# An expression's operator precedence, which decides where its label needs brackets.
 _SUM, _PRODUCT, _NEGATION, _POWER, _ATOM = range(5)
 
 
@@ -21,7 +21,7 @@ class Value:
     A result remembers its operands, each with the slope of the result with respect to it.
     """
 
-    __slots__ = ("_binding", "_slopes", "data", "grad", "label")
+    __slots__ = ("_precedence", "_slopes", "data", "grad", "label")
     __array_ufunc__ = None  # Makes a NumPy number on the left hand the operation over to us.
 
     def __init__(self, data: float, label: str = "") -> None:
@@ -33,7 +33,7 @@ class Value:
         self.label: str = label
         self.grad: float = 0
         self._slopes: tuple[tuple[Value, float], ...] = ()
-        self._binding: int = _NEGATION if not label and self.data < 0 else _ATOM
+        self._precedence: int = _NEGATION if not label and self.data < 0 else _ATOM
 
     def __add__(self, other: Value | float) -> Value:
         other = _as_value(other)
@@ -69,11 +69,12 @@ class Value:
         except (ValueError, OverflowError):
             raise ZeroPointError(f"{label} is {base} ** {exponent}: not a finite real.") from None
         if base:
-            to_base = exponent * power / base
-            to_exponent = power * math.log(base) if base > 0 else math.nan
+            slope_base = exponent * power / base
+            slope_exponent = power * math.log(base) if base > 0 else math.nan
         else:
-            to_base, to_exponent = math.inf if 0 < exponent < 1 else float(exponent == 1), 0.0
-        return _result(power, label, _POWER, (self, to_base), (other, to_exponent))
+            slope_base = math.inf if 0 < exponent < 1 else float(exponent == 1)
+            slope_exponent = 0.0
+        return _result(power, label, _POWER, (self, slope_base), (other, slope_exponent))
 
     def __neg__(self) -> Value:
         return _result(-self.data, f"-{self._text(_POWER)}", _NEGATION, (self, -1))
@@ -131,15 +132,15 @@ class Value:
         ]
         plot_graph(path, boxes)
 
-    def _text(self, binding: int) -> str:
-        """The label as an operand, in a place that needs at least this binding."""
+    def _text(self, precedence: int) -> str:
+        """The label as an operand, in a place that needs at least this precedence."""
         text = self.label or f"{self.data:g}"
         if len(text) > _LONGEST_LABEL:
             return "(...)"
-        return text if self._binding >= binding or text.isidentifier() else f"({text})"
+        return text if self._precedence >= precedence or text.isidentifier() else f"({text})"
 
     def _in_order(self) -> list[Value]:
-        """This value and all behind it, operands first. A loop, as recursion has a depth limit."""
+        """The graph in topological order. It is a loop, as recursion has a depth limit."""
         done: dict[Value, None] = {}
         stack = [self]
         while stack:
@@ -154,7 +155,7 @@ def _as_value(operand: Value | float) -> Value:
     return operand if isinstance(operand, Value) else Value(operand)
 
 
-def _result(data: float, label: str, binding: int, *slopes: tuple[Value, float]) -> Value:
+def _result(data: float, label: str, precedence: int, *slopes: tuple[Value, float]) -> Value:
     result = Value(data, label)
-    result._binding, result._slopes = binding, slopes
+    result._precedence, result._slopes = precedence, slopes
     return result

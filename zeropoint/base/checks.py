@@ -1,6 +1,7 @@
 """Checks of arguments. Each returns the value, or raises an error that names the argument."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -41,6 +42,21 @@ def integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> in
 def number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
     if wanted := number_fault(value, least, below):
         raise ZeroPointError(f"{name} must be {wanted}, not {value!r:.80}.")
+    return float(value)
+
+
+def positive(name: str, value: Any, most: float = sys.float_info.max) -> float:
+    """A number above 0, which may be infinite only if `most` is."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= most:
+        bound = f" and at most {most:g}" * (most < sys.float_info.max)
+        raise ZeroPointError(f"{name} must be a number above 0{bound}, not {value!r:.80}.")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """A number from 0 to 1, both included."""
+    if number_fault(value, 0, math.inf) or value > 1:
+        raise ZeroPointError(f"{name} must be a number from 0 to 1, not {value!r:.80}.")
     return float(value)
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 SWITCH = "ZEROPOINT_MPI"  # 0 makes a process work by itself, whoever started it
 
-# The variables for a process's number and for how many there are, innermost launcher first: an
-# mpiexec inside a Slurm job hands on Slurm's too. A batch script has no SLURM_STEP_NUM_TASKS.
+# The variables for the rank and the world size, innermost launcher first: an
+# mpiexec inside a Slurm job passes on Slurm's too. A batch script has no SLURM_STEP_NUM_TASKS.
 _LAUNCHERS = [
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),  # MPICH, Intel MPI, MS-MPI

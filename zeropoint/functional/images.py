@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
 from zeropoint.kernels.numpy import images as kernels
@@ -23,7 +24,7 @@ def conv2d(
     strides: Size = 1,
     padding: str = "valid",
 ) -> Tensor:
-    """Slide a weight of shape (height, width, channels, filters) over x, unflipped."""
+    """The cross-correlation of x with a weight of shape (height, width, channels, filters)."""
     x, kernel, steps = as_tensor(x), weight.data, as_pair("strides", strides)
     offset = None if bias is None else bias.data
     if (
@@ -36,8 +37,8 @@ def conv2d(
     padded, needs_x = padded.astype(np.result_type(padded, kernel), copy=False), x.requires_grad
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, ...]:
-        to_x, *others = kernels.convolve_backward(gradient, padded, kernel, steps, needs_x)
-        return None if to_x is None else to_x[inside], *others
+        grad_x, *others = kernels.convolve_backward(gradient, padded, kernel, steps, needs_x)
+        return None if grad_x is None else grad_x[inside], *others
 
     return record(kernels.convolve(padded, kernel, offset, steps), (x, weight, bias), backward)
 
@@ -45,7 +46,7 @@ def conv2d(
 def max_pool2d(
     x: TensorLike, size: Size = 2, strides: Size | None = None, padding: str = "valid"
 ) -> Tensor:
-    """The largest value in each window. By default windows lie side by side."""
+    """The largest value in each window. `strides` defaults to `size`."""
     x, (window, steps) = as_tensor(x), _pooling(size, strides)
     padded, inside = _pad(x.data, window, steps, padding, -np.inf)
     largest = kernels.max_pool(padded, window, steps)
@@ -62,13 +63,13 @@ def average_pool2d(
     """The mean of each window. Padding doesn't count towards it."""
     x, (window, steps) = as_tensor(x), _pooling(size, strides)
     padded, inside = _pad(x.data, window, steps, padding, 0)
-    real, _ = _pad(np.ones((1, *x.shape[1:3], 1), x.dtype), window, steps, padding, 0)
-    counts, shape = sum(kernels.shifted(real, window, steps)), padded.shape
+    mask, _ = _pad(np.ones((1, *x.shape[1:3], 1), x.dtype), window, steps, padding, 0)
+    counts, shape = sum(kernels.shifted(mask, window, steps)), padded.shape
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        result, share = np.zeros(shape, gradient.dtype), gradient / counts
+        result, per_pixel = np.zeros(shape, gradient.dtype), gradient / counts
         for view in kernels.shifted(result, window, steps):
-            view += share
+            view += per_pixel
         return (result[inside],)
 
     totals = sum(kernels.shifted(padded, window, steps))
@@ -88,18 +89,16 @@ def upsample2d(x: TensorLike, size: Size = 2) -> Tensor:
 
 
 def as_pair(name: str, size: Any) -> Pair:
-    """(down, across), from one number for both or from two."""
+    """(height, width), from one number for both or from two."""
     pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(pair) != 2 or not all(isinstance(n, int | np.integer) and n > 0 for n in pair):
-        raise ZeroPointError(f"{name} must be a whole number above 0, or two, not {size!r}.")
-    return int(pair[0]), int(pair[1])
+    if len(pair) != 2:
+        raise ZeroPointError(f"{name} must be a whole number, or two, not {size!r:.80}.")
+    return checks.integer(name, pair[0]), checks.integer(name, pair[1])
 
 
 def check_padding(padding: str) -> str:
     """`padding`, if it is one of the two kinds."""
-    if padding not in ("valid", "same"):
-        raise ZeroPointError(f'padding must be "valid" or "same", not {padding!r}.')
-    return padding
+    return checks.choice("padding", padding, {"valid": "valid", "same": "same"})
 
 
 def _pooling(size: Size, strides: Size | None) -> tuple[Pair, Pair]:
@@ -109,7 +108,7 @@ def _pooling(size: Size, strides: Size | None) -> tuple[Pair, Pair]:
 def _pad(
     x: np.ndarray, window: Pair, strides: Pair, padding: str, value: float
 ) -> tuple[np.ndarray, tuple[slice, ...]]:
-    """x with a border of `value`, and the index of x inside that. An odd pixel goes last."""
+    """x padded with `value`, and the index that crops it again. The end gets any odd pixel."""
     is_same = check_padding(padding) == "same"
     least = (1, 1) if is_same else window
     if x.ndim != 4 or x.shape[1] < least[0] or x.shape[2] < least[1]:

@@ -1,4 +1,4 @@
-"""Dropout, and the scope that hands random generators to layers."""
+"""Dropout, and the scope that gives layers their random generator."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 
 _scoped: "ContextVar[np.random.Generator | None]" = ContextVar("generator", default=None)
@@ -36,10 +37,8 @@ def generator(rng: "np.random.Generator | None" = None) -> "np.random.Generator"
 
 
 def check_rate(p: float) -> float:
-    """`p`, if it is a dropout rate."""
-    if not 0 <= p < 1:
-        raise ZeroPointError(f"A dropout rate must be at least 0 and below 1, not {p}.")
-    return p
+    """`p`, if it is a dropout rate. False counts as 0."""
+    return checks.number("A dropout rate", 0 if p is False else p, below=1)
 
 
 def dropout(
@@ -49,9 +48,9 @@ def dropout(
     x = as_tensor(x)
     if not check_rate(p) or not training:
         return x
-    kept, scale = generator(rng).random(x.shape, np.float32) >= p, float(1 / (1 - p))
+    mask, scale = generator(rng).random(x.shape, np.float32) >= p, float(1 / (1 - p))
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        return (gradient * kept * scale,)
+        return (gradient * mask * scale,)
 
-    return record(x.data * kept * scale, (x,), backward)
+    return record(x.data * mask * scale, (x,), backward)

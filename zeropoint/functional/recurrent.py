@@ -13,7 +13,7 @@ def gru(
     """The state after each step, (time, batch, units), starting from `state` or from zeros.
 
     `projected` is the input's term in the three gates, (time, batch, 3 * units). With the
-    state's term s = h @ weight.T + bias, and both cut in three:
+    state's term s = h @ weight.T + bias, and both split in three:
 
         reset, update = sigmoid(projected[0] + s[0]), sigmoid(projected[1] + s[1])
         h = update * h + (1 - update) * tanh(projected[2] + reset * s[2])
@@ -37,15 +37,15 @@ def gru(
         kernels.gru_step(inputs[step], from_state, states[step], gates[step], states[step + 1])
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-        to_inputs, to_states = np.empty(shape, states.dtype), np.empty(shape, states.dtype)
-        flowing = np.zeros_like(states[0])
+        grad_inputs, grad_gates = np.empty(shape, states.dtype), np.empty(shape, states.dtype)
+        grad_h = np.zeros_like(states[0])
         for step in reversed(range(time)):
-            flowing += gradient[step]
+            grad_h += gradient[step]
             kernels.gru_step_backward(
-                flowing, states[step], gates[step], to_inputs[step], to_states[step]
+                grad_h, states[step], gates[step], grad_inputs[step], grad_gates[step]
             )
-            flowing += to_states[step] @ matrix
-        rows = to_states.reshape(-1, 3 * units)
-        return to_inputs, rows.T @ states[:-1].reshape(-1, units), rows.sum(axis=0), flowing
+            grad_h += grad_gates[step] @ matrix
+        rows = grad_gates.reshape(-1, 3 * units)
+        return grad_inputs, rows.T @ states[:-1].reshape(-1, units), rows.sum(axis=0), grad_h
 
     return record(states[1:], (projected, weight, bias, start), backward)

@@ -14,7 +14,7 @@ def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
 
 
 def record_joined(joined: np.ndarray, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Record that `joined` holds `parts` end to end."""
+    """Add to the graph an array that already is the concatenation of `parts`."""
     sizes = [part.data.shape[axis] for part in parts]
 
     def backward(gradient: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
-"""A U-Net, and the process that adds noise to images from -1 to 1 and takes it away again.
+"""A U-Net, the noise schedule and the samplers, for images with values from -1 to 1.
 
-At a time from 0 to 1, noisy = signal * image + spread * noise, where signal^2 + spread^2 = 1.
+At a time from 0 to 1, noisy = alpha * image + sigma * noise, where alpha^2 + sigma^2 = 1.
 """
 
 import math
@@ -44,11 +44,11 @@ class UNet(nn.Module):
         for level in reversed(range(len(self.decoder))):
             larger = _cropped(F.upsample2d(self.up[level](x)), skips[level])
             x = self.decoder[level](larger + skips[level], time)
-        return _cropped(_unfolded(self.head(x)), images)
+        return _cropped(_depth_to_space(self.head(x)), images)
 
 
 class Block(nn.Module):
-    """Two convolutions, between which the time scales and shifts. It starts as the identity."""
+    """A residual block, scaled and shifted by the time's embedding. It starts as the identity."""
 
     per_example = True
 
@@ -63,12 +63,12 @@ class Block(nn.Module):
 
 
 def time_features(times: np.ndarray) -> Tensor:
-    """Times from 0 to 1 as sines and cosines, of 1 to 200 radians over that range."""
+    """A sinusoidal embedding of times from 0 to 1, with frequencies from 1 to 200."""
     angles = np.outer(times, np.geomspace(1, 200, _TIME_WIDTH // 2))
     return Tensor(np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32))
 
 
-def _unfolded(x: Tensor) -> Tensor:
+def _depth_to_space(x: Tensor) -> Tensor:
     """(batch, height, width, 4 * channels) to (batch, 2 * height, 2 * width, channels)."""
     batch, height, width, _ = x.shape
     squares = x.reshape(batch, height, width, 2, 2, -1)
@@ -83,12 +83,12 @@ def _cropped(x: Tensor, like: Tensor) -> Tensor:
 # From noisy images and their times, the noise in them.
 Predictor = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-# The angles of time 0 and time 1. Both parts of the mix stay above zero, so either can divide.
+# The angles of time 0 and time 1. The samplers divide by alpha and sigma, so neither is 0.
 _FIRST_ANGLE, _LAST_ANGLE = 0.0125, math.pi / 2 - 0.01
 
 
 def mix(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cosine schedule: `signal` and `spread` at each time, of shape (times, 1, 1, 1)."""
+    """The cosine schedule: `alpha` and `sigma` at each time, of shape (times, 1, 1, 1)."""
     angles = (_FIRST_ANGLE + (_LAST_ANGLE - _FIRST_ANGLE) * times).reshape(-1, 1, 1, 1)
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
@@ -99,17 +99,17 @@ def denoise(
     """The images that the pure noise `x` leads to, in `steps` even steps from time 1 to time 0.
 
     Each step estimates the image, and mixes it with less noise than before. DDIM, without `rng`,
-    uses the predicted noise for that. The ancestral sampler swaps a share of it for fresh noise,
-    which draws from the distribution of the earlier mix, given the later one and the image.
+    uses the predicted noise for that. The ancestral sampler swaps a part of it for fresh noise,
+    which draws from the posterior of the earlier step, given the later one and the image.
     """
     times = np.linspace(1, 0, steps + 1)
-    signal, spread = mix(times)
+    alpha, sigma = mix(times)
     for step in range(steps):
         noise = predict(x, np.full(len(x), times[step]))
-        image = np.clip((x - spread[step] * noise) / signal[step], -1, 1)
-        noise = (x - signal[step] * image) / spread[step]  # which agrees with the clipped image
+        image = np.clip((x - sigma[step] * noise) / alpha[step], -1, 1)
+        noise = (x - alpha[step] * image) / sigma[step]  # which agrees with the clipped image
         if rng is not None:
-            kept = (signal[step] / spread[step]) / (signal[step + 1] / spread[step + 1])
+            kept = (alpha[step] / sigma[step]) / (alpha[step + 1] / sigma[step + 1])
             noise = kept * noise + np.sqrt(1 - kept**2) * rng.standard_normal(x.shape, np.float32)
-        x = signal[step + 1] * image + spread[step + 1] * noise
+        x = alpha[step + 1] * image + sigma[step + 1] * noise
     return image

@@ -2,19 +2,24 @@
 
 from zeropoint.functional.random import seeded
 from zeropoint.nn import initializers, losses, metrics
-from zeropoint.nn.activations import (
+from zeropoint.nn.images import AveragePooling2D, Conv2D, MaxPool2D, UpSampling2D
+from zeropoint.nn.layers import (
     ELU,
     GELU,
     Activation,
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    Lambda,
     LeakyReLU,
     ReLU,
+    ScaleOffset,
     Sigmoid,
     Softmax,
     Swish,
     Tanh,
 )
-from zeropoint.nn.basic import Dense, Dropout, Embedding, Flatten, Lambda, ScaleOffset
-from zeropoint.nn.images import AveragePooling2D, Conv2D, MaxPool2D, UpSampling2D
 from zeropoint.nn.merging import Add, Concatenate, Dot, Multiply
 from zeropoint.nn.module import Module
 from zeropoint.nn.normalization import (

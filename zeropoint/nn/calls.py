@@ -1,4 +1,4 @@
-"""Remembering the call that made an object, so that a saved model can make it again."""
+"""Recording the call that made an object, so that loading a saved model can repeat it."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Remembered:
 
 
 def remembered(factory: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Do the same for the results of a function."""
+    """Decorate a function so that each of its results keeps the call, as `Remembered` does."""
 
     @functools.wraps(factory)
     def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

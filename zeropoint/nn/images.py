@@ -6,16 +6,15 @@ from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.functional.images import Size, as_pair, check_padding
-from zeropoint.nn import activations, initializers
-from zeropoint.nn.activations import Function
+from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layer import Layer
+from zeropoint.nn.layers import Function, Layer, get_activation
 
 _AXES = ("batch", "height", "width", "channels")
 
 
 class Conv2D(Layer):
-    """Slides `filters` windows of `kernel_size` over the image, and gives a channel for each."""
+    """A 2D convolution with `filters` kernels of `kernel_size`, each giving an output channel."""
 
     _axes = _AXES
 
@@ -32,10 +31,8 @@ class Conv2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.filters, self.activation = (
-            checks.integer("filters", filters),
-            activations.get(activation),
-        )
+        self.filters = checks.integer("filters", filters)
+        self.activation = get_activation(activation)
         self.kernel_size = as_pair("kernel_size", kernel_size)
         self.strides, self.padding = as_pair("strides", strides), check_padding(padding)
         self.kernel_initializer = initializers.get(kernel_initializer)
@@ -72,13 +69,13 @@ class _Pooling(Layer):
 
 
 class MaxPool2D(_Pooling):
-    """The largest value in each window. By default windows lie side by side."""
+    """The largest value in each window. `strides` defaults to `pool_size`."""
 
     _pool = staticmethod(F.max_pool2d)
 
 
 class AveragePooling2D(_Pooling):
-    """The mean of each window. By default windows lie side by side."""
+    """The mean of each window. `strides` defaults to `pool_size`."""
 
     _pool = staticmethod(F.average_pool2d)
 

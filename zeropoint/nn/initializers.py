@@ -1,4 +1,4 @@
-"""Initializers: functions from a shape and a random generator to a weight's first values.
+"""Initializers: functions from a shape and a random generator to a weight's initial values.
 
 Those that scale by a weight's size read its shape as (..., inputs, outputs).
 """
@@ -39,7 +39,7 @@ def constant(value: float) -> Initializer:
 
 @remembered
 def uniform(minval: float = -0.05, maxval: float = 0.05) -> Initializer:
-    """Draws evenly between the two."""
+    """Draws uniformly from `minval` to `maxval`."""
     return lambda shape, rng: rng.uniform(minval, maxval, shape).astype(np.float32)
 
 
@@ -94,7 +94,7 @@ def variance_scaling(
     scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
 ) -> Initializer:
     """Draws with variance scale / fan, where fan counts a unit's inputs, outputs or their mean."""
-    share_in = checks.choice("mode", mode, {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5})
+    weight_in = checks.choice("mode", mode, {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5})
     standard = {
         "truncated_normal": truncated_normal(1 / _TRUNCATED_STDDEV),
         "uniform": uniform(-math.sqrt(3), math.sqrt(3)),
@@ -103,7 +103,7 @@ def variance_scaling(
 
     def draw(shape: Shape, rng: np.random.Generator) -> np.ndarray:
         inputs, outputs = shape[-2:] if len(shape) > 1 else (math.prod(shape),) * 2
-        fan = math.prod(shape[:-2]) * (share_in * inputs + (1 - share_in) * outputs)
+        fan = math.prod(shape[:-2]) * (weight_in * inputs + (1 - weight_in) * outputs)
         return with_unit_variance(shape, rng) * np.float32(math.sqrt(scale / max(fan, 1)))
 
     return draw
@@ -131,6 +131,6 @@ BY_NAME = {
 
 def get(initializer: str | Initializer) -> Initializer:
     """The initializer of that name, or the function itself."""
-    return (
-        initializer if callable(initializer) else checks.choice("initializer", initializer, BY_NAME)
-    )
+    if callable(initializer):
+        return initializer
+    return checks.choice("initializer", initializer, BY_NAME)

@@ -13,9 +13,24 @@ from zeropoint.functional.activations import Probabilities
 from zeropoint.functional.losses import IGNORED
 from zeropoint.nn.calls import Remembered
 
+__all__ = [
+    "BinaryCrossentropy",
+    "CategoricalCrossentropy",
+    "Hinge",
+    "Huber",
+    "KLDivergence",
+    "L2Error",
+    "MeanAbsoluteError",
+    "MeanSquaredError",
+    "MeanSquaredLogarithmicError",
+    "SparseCategoricalCrossentropy",
+]
 
-class Scored(Remembered):
-    """Compares predictions with targets of the same shape, or if `_sparse`, with class numbers."""
+_EPSILON = 1e-7  # Keeps the log of a plain probability finite.
+
+
+class Criterion(Remembered):
+    """The base of losses and metrics. Targets are like predictions, or if `_sparse`, class ids."""
 
     _sparse = False
     per_example = True  # whether each example is scored apart from the rest of its batch
@@ -39,10 +54,10 @@ class Scored(Remembered):
     def _check(self, target: np.ndarray) -> None:
         """Raise if a target has a value that makes no sense."""
 
-    def _require(self, is_fine: np.ndarray, values: np.ndarray, wanted: str) -> None:
-        """Raise an error that points to the first of `values` that is not fine."""
-        if not is_fine.all():
-            place = tuple(np.argwhere(~is_fine)[0])
+    def _require(self, is_valid: np.ndarray, values: np.ndarray, wanted: str) -> None:
+        """Raise an error that points to the first of `values` that is not valid."""
+        if not is_valid.all():
+            place = tuple(np.argwhere(~is_valid)[0])
             where = f"row {place[0]} has" if place else "got"
             raise ZeroPointError(
                 f"{type(self).__name__} needs labels {wanted}, and {where} {values[place]:g}."
@@ -56,23 +71,7 @@ class Scored(Remembered):
         return ""
 
 
-__all__ = [
-    "BinaryCrossentropy",
-    "CategoricalCrossentropy",
-    "Hinge",
-    "Huber",
-    "KLDivergence",
-    "L2Error",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "MeanSquaredLogarithmicError",
-    "SparseCategoricalCrossentropy",
-]
-
-_TINY = 1e-7  # Keeps the log of a plain probability finite.
-
-
-class Loss(Scored):
+class Loss(Criterion):
     """A subclass defines `_compute`, and `_check` if only some targets make sense."""
 
     def __call__(self, pred: TensorLike, target: TensorLike) -> Tensor:
@@ -122,9 +121,7 @@ class Huber(Loss):
     """Half the squared error up to `delta`, and a straight line beyond."""
 
     def __init__(self, delta: float = 1.0) -> None:
-        if not delta > 0:
-            raise ZeroPointError(f"delta must be above 0, not {delta!r}.")
-        self.delta = delta
+        self.delta = checks.positive("delta", delta)
 
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         error = abs(pred - target)
@@ -191,15 +188,15 @@ class _OverClasses(Loss):
             )
         if isinstance(pred, Probabilities):
             return pred.logits if pred.is_softmax else -F.softplus(-pred.logits)
-        are_shares = not (pred.data < 0).any()
+        is_probs = not (pred.data < 0).any()
         if self.from_logits is None:
-            are_shares = are_shares and bool((np.abs(pred.data.sum(axis=-1) - 1) < 1e-3).all())
-        elif not (self.from_logits or are_shares):
+            is_probs = is_probs and bool((np.abs(pred.data.sum(axis=-1) - 1) < 1e-3).all())
+        elif not (self.from_logits or is_probs):
             raise ZeroPointError(
                 f"{type(self).__name__} got a negative probability. End the model with a "
                 "softmax, or leave out from_logits=False."
             )
-        return _log(pred) if are_shares and not self.from_logits else pred
+        return _log(pred) if is_probs and not self.from_logits else pred
 
 
 class CategoricalCrossentropy(_OverClasses):
@@ -210,7 +207,7 @@ class CategoricalCrossentropy(_OverClasses):
 
 
 class SparseCategoricalCrossentropy(_OverClasses):
-    """The mean of -log(p[target]), for targets that number the classes. -100 is left out."""
+    """The mean of -log(p[target]), for targets that are class ids. -100 is ignored."""
 
     _sparse = True
 
@@ -275,4 +272,4 @@ def get(loss: Any) -> Loss:
 
 
 def _log(probabilities: Tensor) -> Tensor:
-    return as_tensor(np.maximum(probabilities, _TINY)).log()
+    return as_tensor(np.maximum(probabilities, _EPSILON)).log()

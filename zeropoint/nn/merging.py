@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor, as_tensor
-from zeropoint.nn.layer import Layer
+from zeropoint.nn.layers import Layer
 from zeropoint.nn.symbols import ShapeError, title
 
 
@@ -26,7 +26,7 @@ class _Merging(Layer):
                 shapes = " and ".join(str(part.shape) for part in parts)
             raise ShapeError(f"{title(self)} takes {wanted}, and got {shapes}.")
 
-    def _alike(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _same_shape(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         parts = [as_tensor(x) for x in inputs]
         self._require(len({part.shape for part in parts}) == 1, "equal shapes", parts)
         return parts
@@ -36,14 +36,14 @@ class Add(_Merging):
     """The sum of tensors of one shape."""
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(operator.add, self._alike(inputs))
+        return functools.reduce(operator.add, self._same_shape(inputs))
 
 
 class Multiply(_Merging):
     """The elementwise product of tensors of one shape."""
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(operator.mul, self._alike(inputs))
+        return functools.reduce(operator.mul, self._same_shape(inputs))
 
 
 class Concatenate(_Merging):
@@ -61,7 +61,7 @@ class Concatenate(_Merging):
 
 
 class Dot(_Merging):
-    """For each example, the product of two tensors summed over an axis of each.
+    """For each example, the dot product of two tensors along an axis of each.
 
     The result has the other axes of the first, then of the second; for vectors it is (batch, 1).
     With `normalize`, it is the cosine.

@@ -11,7 +11,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.functional.losses import IGNORED
 from zeropoint.nn import losses
-from zeropoint.nn.losses import Scored
+from zeropoint.nn.losses import Criterion
 
 __all__ = [
     "Accuracy",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 
-class Metric(Scored):
+class Metric(Criterion):
     """A subclass defines `_scores`. `name` is its key in a history."""
 
     @property
@@ -51,7 +51,7 @@ class Accuracy(Metric):
 
 
 class BinaryAccuracy(Metric):
-    """How often a prediction is above `threshold` just when its label is above a half."""
+    """How often `pred > threshold` agrees with `label > 0.5`."""
 
     def __init__(self, threshold: float = 0.5) -> None:
         self.threshold = threshold
@@ -68,7 +68,7 @@ class CategoricalAccuracy(Metric):
 
 
 class SparseCategoricalAccuracy(CategoricalAccuracy):
-    """The same, for labels that number the classes."""
+    """The same, for labels that are class ids."""
 
     _sparse = True
 
@@ -86,7 +86,7 @@ class TopKCategoricalAccuracy(Metric):
 
 
 class SparseTopKCategoricalAccuracy(TopKCategoricalAccuracy):
-    """The same, for labels that number the classes."""
+    """The same, for labels that are class ids."""
 
     _sparse = True
 
@@ -113,7 +113,9 @@ class FunctionMetric(Metric):
 
     def _checked(self, target: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return (
-            self.function._checked(target, shape) if isinstance(self.function, Scored) else target
+            self.function._checked(target, shape)
+            if isinstance(self.function, Criterion)
+            else target
         )
 
     def _scores(self, pred: np.ndarray, target: np.ndarray) -> np.ndarray:

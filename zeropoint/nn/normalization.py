@@ -1,4 +1,4 @@
-"""Norms whose sizes are inferred. Channels are the last axis.
+"""Normalization layers whose sizes are inferred. Channels are the last axis.
 
 All but the local response norm take the options `epsilon`, `scale`, `center` and `name`.
 """
@@ -10,10 +10,8 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
-from zeropoint.base.errors import ZeroPointError
-from zeropoint.nn.basic import ScaleOffset
 from zeropoint.nn.initializers import Shape
-from zeropoint.nn.layer import Layer
+from zeropoint.nn.layers import Layer, ScaleOffset
 from zeropoint.nn.symbols import ShapeError, title
 
 
@@ -29,9 +27,7 @@ class _Normalization(ScaleOffset):
         name: str | None = None,
     ) -> None:
         super().__init__(scale, center, name)
-        if not epsilon > 0:
-            raise ZeroPointError(f"epsilon must be above 0, not {epsilon!r}.")
-        self.epsilon = float(epsilon)
+        self.epsilon = checks.positive("epsilon", epsilon)
 
 
 class LayerNormalization(_Normalization):
@@ -82,9 +78,7 @@ class BatchNormalization(_Normalization):
 
     def __init__(self, *, momentum: float = 0.9, **options: Any) -> None:
         super().__init__(**options)
-        if not 0 <= momentum <= 1:
-            raise ZeroPointError(f"momentum must be from 0 to 1, not {momentum!r}.")
-        self.momentum = float(momentum)
+        self.momentum = checks.fraction("momentum", momentum)
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)

@@ -23,10 +23,10 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor, params: Sequence
     def backward(gradient: np.ndarray) -> list[np.ndarray | None]:
         again, token = Tensor(values, requires_grad=True), grad_enabled.set(True)
         try:
-            shares = {id(leaf): summed(t) for leaf, t in function(again)._gradients(gradient)}
+            grads = {id(leaf): summed(t) for leaf, t in function(again)._gradients(gradient)}
         finally:
             grad_enabled.reset(token)
-        return [shares.get(id(leaf)) for leaf in (again, *params)]
+        return [grads.get(id(leaf)) for leaf in (again, *params)]
 
     return record(result, (x, *params), backward)
 

@@ -7,11 +7,9 @@ from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.functional.random import check_rate
-from zeropoint.nn import activations, initializers
-from zeropoint.nn.activations import Function
-from zeropoint.nn.basic import Dense, Dropout
+from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layer import Layer
+from zeropoint.nn.layers import Dense, Dropout, Function, Layer
 from zeropoint.nn.symbols import ShapeError, title
 
 _AXES = ("batch", "time", "features")
@@ -74,10 +72,10 @@ class GRU(Layer):
 
 
 class MultiHeadAttention(Layer):
-    """Lets each position of `query` read from `value`, which by default is `query` itself.
+    """Attention from `query` to `value`, or self-attention if there is no `value`.
 
     Each head has `key_dim` channels, and the result has the shape of `query`. `attention_mask`
-    is true where reading is allowed: (batch, keys) for padding, or (batch, queries, keys).
+    is true where attention is allowed: (batch, keys) for padding, or (batch, queries, keys).
     """
 
     _axes = _AXES
@@ -92,10 +90,8 @@ class MultiHeadAttention(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.num_heads, self.key_dim = (
-            checks.integer("num_heads", num_heads),
-            checks.integer("key_dim", key_dim),
-        )
+        self.num_heads = checks.integer("num_heads", num_heads)
+        self.key_dim = checks.integer("key_dim", key_dim)
         self.dropout, self.use_bias = check_rate(dropout), use_bias
         self.use_causal_mask = use_causal_mask
 
@@ -120,14 +116,14 @@ class MultiHeadAttention(Layer):
         if mask is not None and mask.ndim == 2:
             mask = mask[:, None]
         if use_causal_mask or self.use_causal_mask:
-            earlier = np.tri(query.shape[1], key.shape[1], dtype=bool)[None]
-            mask = earlier if mask is None else mask & earlier
+            causal = np.tri(query.shape[1], key.shape[1], dtype=bool)[None]
+            mask = causal if mask is None else mask & causal
         queries, keys, values = (
             projection(x).reshape(*x.shape[:2], self.num_heads, self.key_dim)
             for projection, x in ((self.query, query), (self.key, key), (self.value, value))
         )
-        mixed = F.masked_attention(queries, keys, values, mask, self.dropout * self.training)
-        return self.output(mixed.reshape(*query.shape[:2], -1))
+        attended = F.masked_attention(queries, keys, values, mask, self.dropout * self.training)
+        return self.output(attended.reshape(*query.shape[:2], -1))
 
 
 class FeedForward(Layer):
@@ -141,9 +137,7 @@ class FeedForward(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.hidden = Dense(
-            checks.integer("hidden_units", hidden_units), activations.get(activation)
-        )
+        self.hidden = Dense(checks.integer("hidden_units", hidden_units), activation)
         self.dropout = Dropout(dropout)
 
     def build(self, input_shape: Shape) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from zeropoint.autograd import Tensor, no_grad
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.random import scope, seeded
 from zeropoint.nn.calls import Call, Remembered
@@ -62,13 +63,13 @@ class Input(Symbol):
         self, shape: Sequence[int | None] | int, name: str | None = None, dtype: Any = "float32"
     ) -> None:
         sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-        if not all(n is None or (isinstance(n, int | np.integer) and n > 0) for n in sizes):
-            raise ZeroPointError(
-                f"An Input's shape holds whole numbers above 0, or None, and {shape!r} doesn't."
-            )
+        for size in sizes:
+            if size is not None:
+                checks.integer("A size in an Input's shape that is not None", size)
         self.name, self.dtype = name, np.dtype(dtype)
         self._made_by = Call(Input, (sizes, name, self.dtype.name), {})
-        # An image must outlast some pooling, and a sequence fit a short table of positions.
+        # Open sizes: large for an image, which may be pooled, and small for a sequence, whose
+        # table of positions may be short.
         lengths = (32, 64) if len(sizes) > 2 else (2, 3)
         samples = [
             self._cast(np.zeros([batch, *(size or length for size in sizes)], self.dtype))
@@ -129,7 +130,7 @@ def _split(symbol: Symbol) -> Any:
 
 
 def in_order(outputs: Any) -> list[Symbol]:
-    """Every symbol that `outputs` depend on, each after those that it is made from."""
+    """Every symbol that `outputs` depend on, in topological order."""
     done: dict[Symbol, None] = {}
     stack = symbols_in(outputs)[::-1]
     while stack:

@@ -1,4 +1,4 @@
-"""Trees: one value, or lists, tuples and dicts of them. Several inputs or outputs are a tree."""
+"""Trees, which hold a model's inputs and outputs: nested lists, tuples and dicts of leaves."""
 
 from collections.abc import Callable
 from typing import Any

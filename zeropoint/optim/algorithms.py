@@ -35,7 +35,7 @@ class SGD(Optimizer):
 class AdamW(Optimizer):
     """p -= lr * (m / (sqrt(v) + eps) + weight_decay * p).
 
-    m and v are running means of the gradient and its square, corrected for starting at zero.
+    m and v are running means of the gradient and its square, with bias correction.
     Without `decay_vectors`, biases and the weights of norms don't decay.
     """
 
@@ -49,11 +49,7 @@ class AdamW(Optimizer):
         decay_vectors: bool = True,
     ) -> None:
         super().__init__(params, lr)
-        first, second = betas
-        self.betas = (
-            checks.number("betas[0]", first, below=1),
-            checks.number("betas[1]", second, below=1),
-        )
+        self.betas = _checked_betas(betas)
         self.eps = checks.number("eps", eps)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.decay_vectors = decay_vectors
@@ -63,17 +59,21 @@ class AdamW(Optimizer):
 
     @elementwise
     def apply(self, values: np.ndarray, gradient: np.ndarray, state: State, lr: float) -> None:
-        first, second = self.betas
-        # Both corrections fold into the rate and eps, which saves two passes over the arrays.
-        spread = math.sqrt(1 - second**self.t)
-        rate = lr * spread / (1 - first**self.t)
+        beta1, beta2 = self.betas
+        # Both bias corrections fold into the rate and eps, which saves two passes over the arrays.
+        correction = math.sqrt(1 - beta2**self.t)
+        rate = lr * correction / (1 - beta1**self.t)
         keep = 1 - lr * self.weight_decay if self.decay_vectors or values.ndim > 1 else 1.0
-        adam_update(
-            values, gradient, state["m"], state["v"], first, second, self.eps * spread, rate, keep
-        )
+        eps = self.eps * correction
+        adam_update(values, gradient, state["m"], state["v"], beta1, beta2, eps, rate, keep)
 
 
 Adam = Optimizer._classes["adam"] = AdamW
+
+
+def _checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
+    beta1, beta2 = betas
+    return checks.number("betas[0]", beta1, below=1), checks.number("betas[1]", beta2, below=1)
 
 
 class Adagrad(Optimizer):
@@ -136,11 +136,7 @@ class Adamax(Optimizer):
         eps: float = 1e-8,
     ) -> None:
         super().__init__(params, lr)
-        first, second = betas
-        self.betas = (
-            checks.number("betas[0]", first, below=1),
-            checks.number("betas[1]", second, below=1),
-        )
+        self.betas = _checked_betas(betas)
         self.eps = checks.number("eps", eps)
 
     def new_state(self, values: np.ndarray) -> State:
@@ -148,16 +144,16 @@ class Adamax(Optimizer):
 
     @elementwise
     def apply(self, values: np.ndarray, gradient: np.ndarray, state: State, lr: float) -> None:
-        first, second = self.betas
-        state["m"] += (1 - first) * (gradient - state["m"])
-        np.maximum(second * state["u"], np.abs(gradient) + self.eps, out=state["u"])
-        values -= lr / (1 - first**self.t) * state["m"] / state["u"]
+        beta1, beta2 = self.betas
+        state["m"] += (1 - beta1) * (gradient - state["m"])
+        np.maximum(beta2 * state["u"], np.abs(gradient) + self.eps, out=state["u"])
+        values -= lr / (1 - beta1**self.t) * state["m"] / state["u"]
 
 
 class SM3(Optimizer):
-    """Adagrad that keeps one number per row and per column, not one per weight.
+    """Adagrad that keeps one accumulator per row and per column, not one per weight.
 
-    v = min(row's number, column's number) + gradient^2, and each number becomes the largest v
+    v = min(the row's, the column's) + gradient^2, and each accumulator becomes the largest v
     that it covers. The step, gradient / sqrt(v + eps), is smoothed by `momentum`.
     """
 
@@ -169,10 +165,8 @@ class SM3(Optimizer):
         eps: float = 1e-30,
     ) -> None:
         super().__init__(params, lr)
-        self.momentum, self.eps = (
-            checks.number("momentum", momentum, below=1),
-            checks.number("eps", eps),
-        )
+        self.momentum = checks.number("momentum", momentum, below=1)
+        self.eps = checks.number("eps", eps)
 
     def new_state(self, values: np.ndarray) -> State:
         state = {
@@ -193,7 +187,7 @@ class SM3(Optimizer):
 
 
 def _covers(ndim: int) -> dict[str, tuple[int, ...]]:
-    """For each axis, the name of its numbers and the other axes, which one number covers."""
+    """For each axis, the name of its accumulators, and the other axes, which each one covers."""
     return {
         f"v{axis}": tuple(other for other in range(ndim) if other != axis)
         for axis in range(max(ndim, 1))
@@ -268,15 +262,15 @@ class Muon(AdamW):
         if values.ndim < 2:
             return super().apply(values, gradient, state, lr)
         state["m"] += (1 - self.momentum) * (gradient - state["m"])
-        ahead = gradient + self.momentum * (state["m"] - gradient)
-        step = _orthogonalize(ahead.reshape(-1, values.shape[-1]))
+        nesterov = gradient + self.momentum * (state["m"] - gradient)
+        step = _orthogonalize(nesterov.reshape(-1, values.shape[-1]))
         values *= 1 - lr * self.weight_decay
         values -= lr * 0.2 * math.sqrt(max(step.shape)) * step.reshape(values.shape)
 
 
 def _orthogonalize(matrix: np.ndarray) -> np.ndarray:
-    """About U @ V.T, for matrix = U @ S @ V.T, by a polynomial that pushes S towards 1."""
-    if len(matrix) > matrix.shape[1]:  # The products are smaller for a wide matrix.
+    """About U @ V.T, for matrix = U @ S @ V.T, by Newton-Schulz iteration."""
+    if len(matrix) > matrix.shape[1]:  # The matmuls are smaller for a wide matrix.
         return _orthogonalize(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ
     result = matrix / max(float(np.linalg.norm(matrix)), 1e-7)

@@ -10,14 +10,13 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.module import check_shapes
-from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.optimizer import State
+from zeropoint.optim.optimizer import Configurable, State
 
 PREFIX = "average"  # of its keys in an Updater's state
 
 
 class ModelAverager(Configurable):
-    """The mean of the weights after each of the last `window` updates, or one that decays.
+    """The mean of the weights after each of the last `window` updates, or their EMA.
 
     A window keeps that many copies of the weights. With `decay` there is one, which starts as
     the first weights seen, and then average = decay * average + (1 - decay) * weights.
@@ -26,12 +25,8 @@ class ModelAverager(Configurable):
     def __init__(self, *, window: int | None = None, decay: float | None = None) -> None:
         if (window is None) == (decay is None):
             raise ZeroPointError("Give ModelAverager either window= or decay=.")
-        if window is not None and (not isinstance(window, int | np.integer) or window < 1):
-            raise ZeroPointError(f"window must be a whole number above 0, not {window!r}.")
-        self.window, self.decay = (
-            window,
-            None if decay is None else checks.number("decay", decay, below=1),
-        )
+        self.window = None if window is None else checks.integer("window", window)
+        self.decay = None if decay is None else checks.number("decay", decay, below=1)
         self._bind([])
 
     def _bind(self, params: list[Tensor]) -> None:
@@ -40,7 +35,7 @@ class ModelAverager(Configurable):
         self._copies: dict[int, np.ndarray] = {}  # by parameter's index: (window or 1, *shape)
 
     def _update(self) -> None:
-        """Take in the present weights."""
+        """Add the current weights to the average."""
         for index, copies in self._tracked().items():
             values = dequantize(self.params[index].data)
             if self.decay is None or not self.count:
@@ -97,7 +92,7 @@ class ModelAverager(Configurable):
         self.count = int(arrays[PREFIX])
 
     def _tracked(self) -> dict[int, np.ndarray]:
-        """The copies of each parameter that is or was trained. A new one has held still so far."""
+        """The copies of each parameter that is or was trained. They start as its current value."""
         for index, parameter in enumerate(self.params):
             if parameter.requires_grad and index not in self._copies:
                 self._copies[index] = np.stack([dequantize(parameter.data)] * (self.window or 1))

@@ -1,10 +1,11 @@
-"""What all optimizers share. A new one supplies `new_state` and `apply`."""
+"""What all optimizers share, configs included. A new one supplies `new_state` and `apply`."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -15,14 +16,56 @@ from zeropoint.base.notices import notice
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import Parameter
-from zeropoint.optim.configurable import Configurable
+
+
+class Configurable:
+    """Has a JSON config: each argument of its constructor but `params`, kept as an attribute."""
+
+    _name: ClassVar[str]
+    _classes: ClassVar[dict[str, type]] = {}
+
+    def __init_subclass__(cls) -> None:
+        ours = Configurable._classes.get(cls.__name__.lower())
+        is_taken = ours is not None and ours.__module__.startswith("zeropoint.")
+        cls._name = f"custom.{cls.__name__}" if is_taken else cls.__name__
+        Configurable._classes[cls._name.lower()] = cls
+
+    def get_config(self) -> dict[str, Any]:
+        """The class's name and its settings, as plain JSON values."""
+        names = [name for name in inspect.signature(type(self)).parameters if name != "params"]
+        return {"name": self._name} | {name: _plain(getattr(self, name)) for name in names}
+
+    @classmethod
+    def _from_config(cls, config: Mapping[str, Any], **arguments: Any) -> Self:
+        """Rebuild a subclass from its config. A user's own class must have been defined."""
+        settings = dict(config) if isinstance(config, Mapping) else {}
+        name = str(settings.pop("name", None))
+        kinds = {key: kind for key, kind in cls._classes.items() if issubclass(kind, cls)}
+        if name.lower() not in kinds:
+            known = ", ".join(key for key, kind in kinds.items() if not inspect.isabstract(kind))
+            raise ZeroPointError(f"No {cls.__name__.lower()} is named {name!r}. Use {known}.")
+        try:
+            return kinds[name.lower()](**settings, **arguments)
+        except (TypeError, ValueError) as error:
+            raise ZeroPointError(f"The config of {name} can't be used: {error}.") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Configurable):
+        return value.get_config()
+    if callable(value):
+        raise ZeroPointError(
+            "A plain function can't be saved in a config. Use one of the classes in "
+            "zeropoint.optim, or a subclass."
+        )
+    return np.asarray(value).tolist()
 
 
 class Share:
-    """All of them. `Shard` is the subclass for one rank of several."""
+    """The weights that this process updates: here, all. Sharded training subclasses it."""
 
     def rows(self, index: int) -> slice | EllipsisType:
-        """The rows that this process updates, of the optimizer's parameter of that number."""
+        """The rows that this process updates, of the optimizer's parameter at `index`."""
         return ...
 
     def gradients(self, params: Sequence[Tensor]) -> list[np.ndarray]:
@@ -35,19 +78,19 @@ class Share:
             gradient /= weight
 
     def total(self, value: float) -> float:
-        """The sum of a number that each process has worked out from its share."""
+        """All-reduce a number: its sum over the ranks."""
         return value
 
     def spread(self) -> None:
-        """After a step, give every process the new weights."""
+        """After a step, all-gather the new weights."""
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """In this block, which every process must enter, the lead's optimizer has all the state."""
+        """In this block, which every rank must enter, rank 0 has all the optimizer's state."""
         yield
 
     def join(self) -> None:
-        """Give every process's optimizer all of the state again."""
+        """Stop sharding: give every rank all of the optimizer's state."""
 
 
 WHOLE = Share()
@@ -60,7 +103,7 @@ Rule = TypeVar("Rule", bound=Callable[..., None])
 def elementwise(apply: Rule) -> Rule:
     """Mark an `apply` that treats each weight apart, with state of the parameter's shape.
 
-    ProcessGroup may then divide one parameter's rows. A subclass that overrides it loses the mark.
+    Its state can then be sharded by rows. A subclass that overrides it loses the mark.
     """
     apply.is_elementwise = True  # type: ignore[attr-defined]
     return apply
@@ -99,7 +142,7 @@ class Optimizer(Configurable, ABC):
         self._share = WHOLE
 
     def zero_grad(self) -> None:
-        """Forget the gradients."""
+        """Set every gradient to None."""
         for parameter in self.params:
             parameter.grad = None
 
@@ -128,7 +171,7 @@ class Optimizer(Configurable, ABC):
         return {key: array.copy() for key, array in self._arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up a `state_dict`. If any of it doesn't fit, nothing changes."""
+        """Load a `state_dict`. If any of it doesn't fit, nothing changes."""
         self._load_arrays({key: np.array(value) for key, value in state.items()})
 
     def _arrays(self, labels: Sequence[str] | None = None) -> State:
@@ -148,7 +191,7 @@ class Optimizer(Configurable, ABC):
 
     def _load_arrays(self, arrays: State, labels: Sequence[str] | None = None) -> None:
         """The inverse of `_arrays`. The optimizer keeps the arrays that it is given."""
-        places = {}  # for each key: its parameter's index, its name in the state, shape and dtype
+        expected = {}  # for each key: its parameter's index, its name in the state, shape and dtype
         shown = {}
         stored = {key.partition(".")[2] for key in arrays}
         for index, parameter in enumerate(self.params):
@@ -156,17 +199,18 @@ class Optimizer(Configurable, ABC):
             if parameter.requires_grad or label in stored:
                 for name, blank in self.new_state(dequantize(parameter.data)).items():
                     key = f"{name}.{label}"
-                    places[key] = index, name, blank.shape, blank.dtype
+                    expected[key] = index, name, blank.shape, blank.dtype
                     if not labels and isinstance(parameter, Parameter) and parameter.name:
                         shown[key] = f"{key} (of {parameter.name})"
         check_shapes(
-            {"t": (), "lr": ()} | {shown.get(key, key): place[2] for key, place in places.items()},
+            {"t": (), "lr": ()}
+            | {shown.get(key, key): entry[2] for key, entry in expected.items()},
             {shown.get(key, key): array.shape for key, array in arrays.items()},
             f"The state is not that of {type(self).__name__} on these parameters",
         )
         self.t, self.lr, self.states = int(arrays["t"]), float(arrays["lr"]), {}
         self._share = WHOLE
-        for key, (index, name, _, dtype) in places.items():
+        for key, (index, name, _, dtype) in expected.items():
             self.states.setdefault(index, {})[name] = np.asarray(arrays[key], dtype, order="C")
 
 

@@ -1,19 +1,88 @@
-"""Updater: all that follows a backward pass."""
+"""Updater: all that follows a backward pass, with its schedules, regularizers and clipping."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from zeropoint.autograd import Tensor
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.formats import dequantize
 from zeropoint.kernels.numpy.updates import sum_of_squares
 from zeropoint.optim.averaging import PREFIX, ModelAverager
-from zeropoint.optim.configurable import Configurable
-from zeropoint.optim.optimizer import WHOLE, Optimizer, Share, State, from_config
-from zeropoint.optim.regularizers import Regularizer
-from zeropoint.optim.schedules import Schedule
+from zeropoint.optim.optimizer import WHOLE, Configurable, Optimizer, Share, State, from_config
+
+
+class Schedule(Configurable, ABC):
+    """The learning rate, given the number of updates made so far.
+
+    It rises linearly to `peak` over `warmup` updates, then decays to `final` at `steps`.
+    """
+
+    def __init__(self, peak: float, steps: int, warmup: int = 0, final: float = 0.0) -> None:
+        self.peak, self.final = checks.number("peak", peak), checks.number("final", final)
+        self.steps = int(checks.number("steps", steps))
+        self.warmup = int(checks.number("warmup", warmup))
+
+    def __call__(self, step: int) -> float:
+        if step < self.warmup:
+            return self.peak * (step + 1) / self.warmup
+        progress = min((step - self.warmup) / max(self.steps - self.warmup, 1), 1)
+        return self.final + (self.peak - self.final) * self._decay(progress)
+
+    @abstractmethod
+    def _decay(self, progress: float) -> float:
+        """The decay curve: 1 at progress 0, and 0 at progress 1."""
+
+
+class WarmupCosine(Schedule):
+    """A warm-up, then cosine decay."""
+
+    def _decay(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class WarmupLinear(Schedule):
+    """A warm-up, then linear decay."""
+
+    def _decay(self, progress: float) -> float:
+        return 1 - progress
+
+
+class Regularizer(Configurable, ABC):
+    """A penalty of `rate` times a sum over the weights. The reported loss leaves it out."""
+
+    def __init__(self, rate: float) -> None:
+        self.rate = checks.number("rate", rate)
+
+    @abstractmethod
+    def _gradient(self, values: np.ndarray) -> np.ndarray:
+        """The gradient of that sum."""
+
+    def _add_gradients(self, params: Iterable[Tensor]) -> None:
+        """Add the penalty's gradient to each parameter that has a gradient."""
+        for parameter in params:
+            if parameter.grad is not None:
+                penalty = self.rate * self._gradient(dequantize(parameter.data))
+                parameter.grad = np.asarray(parameter.grad + penalty)
+
+
+class L1(Regularizer):
+    """rate * sum(|p|)."""
+
+    def _gradient(self, values: np.ndarray) -> np.ndarray:
+        return np.sign(values)
+
+
+class L2(Regularizer):
+    """rate * sum(p^2)."""
+
+    def _gradient(self, values: np.ndarray) -> np.ndarray:
+        return 2 * values
 
 
 class NotFinite(ZeroPointError):
@@ -35,19 +104,12 @@ class Updater(Configurable):
         averager: ModelAverager | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        for name, part, fits, example in (
-            ("optimizer", optimizer, isinstance(optimizer, Optimizer), "AdamW(params)"),
-            (
-                "schedule",
-                schedule,
-                schedule is None or callable(schedule),
-                "WarmupCosine(1e-3, 100)",
-            ),
-            ("regularizer", regularizer, isinstance(regularizer, Regularizer | None), "L2(1e-4)"),
-            ("averager", averager, isinstance(averager, ModelAverager | None), "ModelAverager()"),
-        ):
-            if not fits:
-                raise ZeroPointError(f"{name} can't be {part!r}. Use, say, optim.{example}.")
+        checks.instance("optimizer", optimizer, Optimizer, "one such as optim.AdamW(params)")
+        checks.instance("schedule", schedule, (Callable, NoneType), "a function of the step")
+        checks.instance(
+            "regularizer", regularizer, Regularizer | None, "one such as optim.L2(1e-4)"
+        )
+        checks.instance("averager", averager, ModelAverager | None, "an optim.ModelAverager")
         self.optimizer, self.schedule, self.clip_norm = optimizer, schedule, clip_norm
         self.regularizer, self.averager = regularizer, averager
         self.lr, self.grad_norm = optimizer.lr, 0.0
@@ -60,7 +122,7 @@ class Updater(Configurable):
         if self.regularizer is not None:
             self.regularizer._add_gradients(optimizer.params)
         limit = math.inf if self.clip_norm is None else self.clip_norm
-        self.grad_norm = clip_share(optimizer._share, optimizer.params, limit)
+        self.grad_norm = _clip(optimizer._share, optimizer.params, limit)
         if not math.isfinite(self.grad_norm):
             optimizer.zero_grad()
             raise NotFinite(
@@ -81,7 +143,7 @@ class Updater(Configurable):
         return {key: array.copy() for key, array in self._arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up a `state_dict`."""
+        """Load a `state_dict`."""
         self._load_arrays({key: np.array(value) for key, value in state.items()})
 
     def _arrays(self, labels: Sequence[str] | None = None) -> State:
@@ -128,13 +190,12 @@ def clip_grad_norm(params: Iterable[Tensor], max_norm: float) -> float:
 
     If that norm is not finite, the gradients are left as they are.
     """
-    return clip_share(WHOLE, list({id(p): p for p in params}.values()), max_norm)
+    return _clip(WHOLE, list({id(p): p for p in params}.values()), max_norm)
 
 
-def clip_share(share: Share, params: Sequence[Tensor], max_norm: float) -> float:
-    """The same for one share of the gradients, by the norm of all shares."""
-    if not max_norm > 0:
-        raise ZeroPointError(f"The norm to clip to must be above 0, not {max_norm!r}.")
+def _clip(share: Share, params: Sequence[Tensor], max_norm: float) -> float:
+    """Clip this rank's shard of the gradients, by the norm over all shards."""
+    checks.positive("The norm to clip to", max_norm, math.inf)
     gradients = share.gradients(params)
     norm = math.sqrt(share.total(sum(map(sum_of_squares, gradients))))
     if max_norm < norm < math.inf:
