@@ -12,7 +12,7 @@ import pytest
 
 from tests.mpi.launch import run, start
 from tests.tiny import PAIRS, command_line, tiny_model, write_rows
-from tests.training.test_resume import result, steps_in, wait_until
+from tests.training.test_resume import pausing, result, steps_in, wait_for_pause
 from zeropoint.training.run_folder import RunFolder
 
 
@@ -25,10 +25,6 @@ def unbroken(tmp_path_factory):
     arguments = ["finetune", home / "base", "--data", rows, "--val-data", rows, "--out", "run"]
     arguments += ["--steps", 60, "--batch-size", 3, "--save-every", 5]
     return arguments, home / "0/run", run(home, [command_line(*arguments)] * 2)
-
-
-def noting_pid(command):
-    return ["sh", "-c", 'echo $$ > pid; exec "$@"', "sh", *command]
 
 
 def after(code, *arguments):
@@ -53,16 +49,16 @@ def test_one_rank_writes_and_speaks(unbroken):
 )
 def test_a_run_that_is_ended_resumes_bit_for_bit(unbroken, tmp_path, whom, number):
     (arguments, expected, _), out = unbroken, tmp_path / "0/run"
-    commands = [noting_pid(command_line(*arguments, "--resume"))] * 2
-    job = start(tmp_path, commands)
-    wait_until(job, lambda: steps_in(out) >= 7)
-    os.kill(job.pid if whom == "job" else int((tmp_path / whom / "pid").read_text()), number)
+    plain, paused = command_line(*arguments, "--resume"), pausing([*arguments, "--resume"], 7)
+    job = start(tmp_path, [paused if whom == "job" else plain, paused])
+    waiting = [wait_for_pause(job) for _ in range(2 if whom == "job" else 1)]
+    os.kill(job.pid if whom == "job" else waiting[0], number)
     said = job.communicate(timeout=180)[0]
-    assert steps_in(out) < 60
+    assert steps_in(out) in (6, 7)  # After a kill, rank 0 may not have written its last row.
     if number != signal.SIGKILL:
-        assert RunFolder(out).periodic()[0].name == f"step-{steps_in(out)}"
+        assert RunFolder(out).periodic()[0].name == "step-7" and steps_in(out) == 7
         assert said.count("Add --resume") == 1
-    assert "Resuming from step" in run(tmp_path, commands)
+    assert "Resuming from step" in run(tmp_path, [plain] * 2)
     assert result(out) == result(expected) and losses(out) == losses(expected)
 
 

@@ -91,7 +91,8 @@ FAULTS = {
         "Rank 1 .*ZeroDivisionError",
     ),
     "stuck": (
-        "import time\nworld()._timeout = 1\n" + FIT.format("time.sleep(1000)", 1),
+        "import time\n"  # Only now is the limit short, so that a slow start can't reach it.
+        + FIT.format("time.sleep(1000) if RANK else setattr(world(), '_timeout', 1)", "0, 1"),
         "did not answer for 1 s",
     ),
 }

@@ -7,12 +7,13 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
+import sys
+from subprocess import PIPE
 
 import numpy as np
 import pytest
 
-from tests.tiny import PAIRS, command_line, run_command, tiny_model, write_rows
+from tests.tiny import PAIRS, run_command, tiny_model, write_rows
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.models.architectures import model_types
 from zeropoint.training.run_folder import RunFolder
@@ -29,11 +30,50 @@ def steps_in(out):
     return history.read_text().count("\n") if history.exists() else 0
 
 
-def wait_until(process, condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, process.stderr.read()
-        time.sleep(0.0002)
+PAUSING = """
+import itertools, os, signal, sys
+from zeropoint.cli import main
+from zeropoint.optim import Updater
+
+step, moment = map(int, (sys.argv.pop(1), sys.argv.pop(1)))
+signals, wakeup = os.pipe()
+os.set_blocking(wakeup, False)
+signal.set_wakeup_fd(wakeup)
+operations, update = itertools.count(1), Updater.update
+
+def pause():
+    os.write(1, f"paused {os.getpid()}\\n".encode())
+    os.read(signals, 1)
+
+def on_file(event, arguments):
+    if event.startswith(("open", "os.")) and "staging" in str(arguments):
+        if next(operations) == moment:
+            pause()
+
+def updated(self, *arguments):
+    update(self, *arguments)
+    if self.optimizer.t == step:
+        sys.addaudithook(on_file) if moment else pause()
+
+Updater.update = updated
+main()
+"""
+
+
+def pausing(arguments, step, moment=0):
+    """The command, which waits for a signal after `step`, so that none races with the run.
+
+    With a `moment`, it waits before that file operation of the saves from then on.
+    """
+    return [sys.executable, "-c", PAUSING, *map(str, (step, moment, *arguments))]
+
+
+def wait_for_pause(process):
+    """The id of the next process that pauses."""
+    for line in process.stdout:
+        if found := re.search(r"paused (\d+)", line):
+            return int(found[1])
+    pytest.fail(f"It ended without a pause. {process.stderr and process.stderr.read()}")
 
 
 @pytest.fixture(scope="module")
@@ -47,25 +87,22 @@ def unbroken(tmp_path_factory):
     return arguments, home / "run"
 
 
-def start(arguments, out):
-    command = command_line(*arguments, "--out", out, "--resume")
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+def interrupt(arguments, out, number, step, moment=0):
+    """Resume the run, and send it a signal there. Return its exit status and its messages."""
+    command = pausing([*arguments, "--out", out, "--resume"], step, moment)
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True) as process:
+        os.kill(wait_for_pause(process), number)
+        said = process.stderr.read()
+    return process.returncode, said
 
 
-def test_kills_at_random_moments_and_during_saves(unbroken, tmp_path):
-    (arguments, expected), rng, torn = unbroken, np.random.default_rng(0), 0
-    for turn in range(6):
+def test_kills_between_steps_and_during_saves(unbroken, tmp_path):
+    (arguments, expected), torn = unbroken, 0
+    for step, moment in (2, 0), (8, 5), (12, 0), (17, 12), (22, 0), (26, 24):
         saved = RunFolder(tmp_path).periodic()
-        target = steps_in(tmp_path) + rng.integers(2, 7)
-        with start(arguments, tmp_path) as process:
-            wait_until(process, lambda: steps_in(tmp_path) >= target)  # noqa: B023
-            if turn % 2:
-                wait_until(process, lambda: any(tmp_path.glob("checkpoints/.*staging*/model*")))
-            else:
-                time.sleep(rng.uniform(0, 0.02))
-            process.kill()
-            said = process.stderr.read()
-        torn += any(tmp_path.glob("checkpoints/.*staging*"))
+        status, said = interrupt(arguments, tmp_path, signal.SIGKILL, step, moment)
+        torn += any(tmp_path.glob("checkpoints/.*staging*/model*"))
+        assert status == -signal.SIGKILL
         assert not saved or f"Resuming from step {saved[0].name[5:]}," in said
     run_command(*arguments, "--out", tmp_path, "--resume")
     assert torn and result(tmp_path) == result(expected)
@@ -75,11 +112,9 @@ def test_kills_at_random_moments_and_during_saves(unbroken, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_current_step(unbroken, tmp_path, number):
     arguments, expected = unbroken
-    with start([*arguments, "--save-every", 1000], tmp_path) as process:
-        wait_until(process, lambda: steps_in(tmp_path) >= 2)
-        process.send_signal(number)
-        assert "--resume" in process.stderr.read() and process.wait() == 128 + number
-    assert RunFolder(tmp_path).periodic()[0].name == f"step-{steps_in(tmp_path)}"
+    status, said = interrupt([*arguments, "--save-every", 1000], tmp_path, number, step=2)
+    assert "--resume" in said and status == 128 + number
+    assert RunFolder(tmp_path).periodic()[0].name == "step-2" and steps_in(tmp_path) == 2
     run_command(*arguments, "--out", tmp_path, "--resume")
     assert result(tmp_path) == result(expected)
 
