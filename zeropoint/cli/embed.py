@@ -12,25 +12,32 @@ import numpy as np
 from zeropoint.api.bert import Bert
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.cli.options import PathsCommand, data_flag, with_model
+from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, with_model
+from zeropoint.data.files import select_data
 from zeropoint.data.labelled import read_row_texts
 
 
 @click.command("embed", cls=PathsCommand)
 @with_model
 @data_flag()
+@encoding_flag
 @click.option("--out", required=True, metavar="FILE.npy", type=Path, help="Where the vectors go.")
 @click.option("--text-column", help="The column of texts.  [default: text or sentence]")
 @click.option("--overwrite", is_flag=True, help="Replace FILE.npy if it exists.")
 def command(
-    load: Callable[..., Bert], data: list[Path], out: Path, text_column: str | None, overwrite: bool
+    load: Callable[..., Bert],
+    data: list[Path],
+    out: Path,
+    text_column: str | None,
+    encoding: str | None,
+    overwrite: bool,
 ) -> None:
     """Turn each row, or each line of a text file, into a vector with the BERT model MODEL."""
     if out.suffix != ".npy":
         raise ZeroPointError(f"--out must name a file that ends in .npy, not {out}.")
     if os.path.lexists(out) and not overwrite:
         raise ZeroPointError(f"{out} exists. Choose another name, or pass --overwrite.")
-    texts = read_row_texts(data, text_column)
+    texts = read_row_texts(select_data(data, encoding=encoding), text_column)
     with _replacing(out) as file:
         vectors = load(Bert).embed(texts)
         np.save(file, vectors)

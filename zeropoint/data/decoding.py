@@ -3,28 +3,22 @@
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from zeropoint.base.checks import instance, option
 from zeropoint.base.errors import ZeroPointError
 
 CHUNK_CHARACTERS = 1 << 16
 MAX_ROW_CHARACTERS = 50_000_000
 
-_WINDOWS = "Windows-1252"
-_ZERO = "\0"
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
+_WINDOWS = "cp1252"
+_BLOCK_BYTES, _SAMPLE_BLOCKS = 64, 1024
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Office document",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -33,33 +27,116 @@ _BINARY_FORMATS = {
     b"{\\rtf": "an RTF document",
     b"version https://git-lfs": "a Git LFS pointer whose file was not downloaded",
 }
-_NOT_UTF8 = re.compile("[\udc80-\udcff]+")  # How "surrogateescape" keeps the bytes it can't read.
+_MARK_INVALID = "zeropoint.mark_invalid"
+_INVALID = "\udfff"  # Stands for bytes that can't be decoded, as no valid text has it.
+codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, cast(UnicodeDecodeError, error).end))
+
+
+def check_encoding(name: str | None) -> None:
+    """Refuse a name that is not that of a text encoding."""
+    instance(option("encoding"), name, str | None, "a name such as 'cp1251'")
+    try:
+        b"text".decode("utf-8" if name is None else name, _MARK_INVALID)
+    except (LookupError, ValueError) as error:
+        raise ZeroPointError(
+            f"{option('encoding')} must name a text encoding, such as utf-8, cp1251 or shift_jis, "
+            f"not {name!r:.60}."
+        ) from error
 
 
 class TextFile:
-    """A file that is read as text, with "\\n" for every kind of line end."""
+    """A file that is read as text, with "\\n" for every kind of line end.
+
+    A legacy `encoding` is not applied to a file that is plainly Unicode, so data may have both.
+    """
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self._given = path, encoding
+        self.path = path
+        self._given = encoding and codecs.lookup(encoding).name
 
-    @cached_property
+    @property
     def encoding(self) -> str:
-        return self._given or self._detect_encoding()
+        """How the file is decoded, for a report."""
+        if self._codec == _WINDOWS and not self._given:
+            return f"Windows-1252 (a guess, which {option('encoding')} overrides)"
+        return _label(self._codec)
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
         """The text from its start, without a byte order mark."""
-        try:
-            with self._open_as(self.encoding, "strict") as text:
-                yield text
-        except UnicodeError as error:
-            raise self._undecodable(self.encoding) from error
+        with self._open_as(self._codec, "strict") as text:
+            if text.read(1) != "\ufeff":
+                text.seek(0)
+            yield text
 
     def chunks(self) -> Iterator[str]:
         """The whole text, in pieces of bounded size."""
         with self.open() as text:
-            while chunk := text.read(CHUNK_CHARACTERS):
-                yield chunk
+            yield from _chunks(text)
+
+    @cached_property
+    def _codec(self) -> str:
+        """The encoding. The whole file is checked against it before any of it is used."""
+        guesses = _guess_encodings(self._sample())
+        codec = next((x for x in guesses if _is_unicode(x) or x == _WINDOWS), "utf-8")
+        if self._given and (_is_unicode(self._given) or not any(map(_is_unicode, guesses[:1]))):
+            codec = self._given
+        elif codec == _WINDOWS and self._has_utf8_too():
+            self._check("utf-8", [])
+        self._check(codec, guesses)
+        return codec
+
+    def _sample(self) -> bytes:
+        """The first block, and later ones that aren't ASCII: the only accent may be at the end."""
+        with self._open_bytes() as file:
+            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+            start = next(blocks, b"")
+            for magic, kind in _BINARY_FORMATS.items():
+                if start.startswith(magic):
+                    raise ZeroPointError(
+                        f"{self.path} is {kind}, not text. Give plain text, CSV or JSONL."
+                    )
+            telling = (block for block in blocks if not block.isascii() or 0 in block)
+            return start + b"".join(islice(telling, _SAMPLE_BLOCKS))
+
+    def _check(self, codec: str, guesses: list[str]) -> None:
+        """Refuse the first line that has invalid bytes or a zero byte."""
+        line = 1
+        with self._open_as(codec, _MARK_INVALID) as text:
+            for chunk in _chunks(text):
+                if _INVALID in chunk or "\0" in chunk:
+                    before = chunk.partition(_INVALID)[0].partition("\0")[0]
+                    line += before.count("\n")
+                    is_zero = chunk[len(before)] == "\0"
+                    fault = "has a zero byte" if is_zero else f"is not valid {_label(codec)}"
+                    likely = next((x for x in guesses if x not in (codec, "ascii")), None)
+                    raise self._undecodable(f", line {line}: this {fault}", likely)
+                line += chunk.count("\n")
+
+    def _has_utf8_too(self) -> bool:
+        """Any bytes pass for Windows-1252, even those of damaged UTF-8 or of two joined files."""
+        invalid = non_ascii = 0
+        with self._open_as("utf-8", "replace") as text:
+            for chunk in _chunks(text):
+                invalid += chunk.count("\ufffd")
+                non_ascii += len(chunk) - len(chunk.encode("ascii", "ignore"))
+        return non_ascii - invalid > invalid / 50  # A few pairs, such as ß“, are UTF-8 by chance.
+
+    def _undecodable(self, fault: str, likely: str | None = None) -> ZeroPointError:
+        example = f" The likeliest is {option('encoding', likely)}." if likely else ""
+        return ZeroPointError(
+            f"{self.path}{fault}. The file is damaged, mixes encodings, or has one that can't be "
+            f"recognised safely. Save it as UTF-8, or name its own with {option('encoding')}."
+            + example
+        )
+
+    @contextmanager
+    def _open_as(self, codec: str, errors: str) -> Iterator[TextIO]:
+        try:
+            with self._open_bytes() as file, io.TextIOWrapper(file, codec, errors) as text:
+                yield text
+        except UnicodeError as error:
+            raise self._undecodable(f" is not valid {_label(codec)} ({error})") from error
 
     @contextmanager
     def _open_bytes(self) -> Iterator[IO[bytes]]:
@@ -74,66 +151,29 @@ class TextFile:
         except OSError as error:
             raise ZeroPointError(f"{self.path} can't be read: {error.strerror}.") from error
 
-    @contextmanager
-    def _open_as(self, encoding: str, errors: str) -> Iterator[TextIO]:
-        codec = "utf-8-sig" if encoding == "UTF-8" else encoding
-        with self._open_bytes() as file, io.TextIOWrapper(file, codec, errors) as text:
-            yield text
 
-    def _detect_encoding(self) -> str:
-        with self._open_bytes() as file:
-            start = file.read(4096)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        for magic, kind in _BINARY_FORMATS.items():
-            if start.startswith(magic):
-                raise ZeroPointError(
-                    f"{self.path} is {kind}, not text. Give the data as plain text, CSV or JSONL."
-                )
-        # In UTF-16, every ASCII character has a zero byte, and always on the same side.
-        even, odd = start[0::2].count(0), start[1::2].count(0)
-        if max(even, odd) > max(1, len(start) / 20, 10 * min(even, odd)):
-            return "UTF-16-BE" if even > odd else "UTF-16-LE"
-        return self._utf8_or_windows(start.startswith(codecs.BOM_UTF8))
+def _guess_encodings(sample: bytes) -> list[str]:
+    """chardet's best guess, and those that are nearly as good."""
+    import chardet
 
-    def _utf8_or_windows(self, marked_utf8: bool) -> str:
-        """Read the whole file, since its only accent may be on the last line."""
-        stray = in_long_runs = well_formed = 0
-        with self._open_as("UTF-8", "surrogateescape") as text:
-            while chunk := text.read(CHUNK_CHARACTERS):
-                if _ZERO in chunk:
-                    raise ZeroPointError(
-                        f"{self.path}, line {self._line_of(_ZERO, 'UTF-8')}: this has a zero byte, "
-                        "so the file is binary or damaged. Remove it, or save the data as UTF-8."
-                    )
-                if not chunk.isascii():
-                    runs = [len(run) for run in _NOT_UTF8.findall(chunk)]
-                    stray += sum(runs)
-                    in_long_runs += sum(run for run in runs if run > 3)
-                    well_formed += len(chunk) - len(chunk.encode("ascii", "ignore")) - sum(runs)
-        if not stray:
-            return "UTF-8"
-        # Western text has lone accents. Long runs mean another alphabet, and good UTF-8 beside
-        # stray bytes means a damaged file or two joined ones: either would be read as nonsense.
-        if marked_utf8 or in_long_runs > stray / 3 or well_formed > stray / 50:
-            raise self._undecodable("UTF-8")
-        return _WINDOWS
+    guesses = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["cp874", "tis-620"],  # Thai wins on any table of prices in £.
+        compat_names=False,
+    )
+    least = 0.75 * guesses[0]["confidence"] - 0.01
+    return [x["encoding"] for x in guesses if x["encoding"] and x["confidence"] >= least]
 
-    def _undecodable(self, encoding: str) -> ZeroPointError:
-        line = self._line_of("\ufffd", encoding)
-        return ZeroPointError(
-            f"{self.path}, line {line}: this is not valid {encoding}. The file is damaged, mixes "
-            "encodings, or has one that can't be recognised safely. Save it as UTF-8."
-        )
 
-    def _line_of(self, character: str, encoding: str) -> int:
-        """Read the file again to find `character`. Bytes not in `encoding` are read as U+FFFD."""
-        line = 1
-        with self._open_as(encoding, "replace") as text:
-            while chunk := text.read(CHUNK_CHARACTERS):
-                before, found, _ = chunk.partition(character)
-                line += before.count("\n")
-                if found:
-                    break
-        return line
+def _chunks(text: TextIO) -> Iterator[str]:
+    return iter(partial(text.read, CHUNK_CHARACTERS), "")
+
+
+def _is_unicode(codec: str) -> bool:
+    return codec.startswith("utf")
+
+
+def _label(codec: str) -> str:
+    return codec.removesuffix("-sig").upper() if _is_unicode(codec) else codec

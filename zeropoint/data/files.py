@@ -9,7 +9,7 @@ from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.data.decoding import TextFile
+from zeropoint.data.decoding import TextFile, check_encoding
 from zeropoint.data.folders import FORMATS, Folder
 from zeropoint.data.report import Report
 
@@ -74,6 +74,7 @@ def _select(
     data: Data, split: str | None, encoding: str | None, use_validation_files: bool
 ) -> tuple[Dataset, Dataset]:
     """The inputs of `split`, and the validation files if they are wanted too."""
+    check_encoding(encoding)
     chosen, validation = Dataset(), Dataset()
     if isinstance(data, Dataset):
         return data, validation
