@@ -73,6 +73,7 @@ def test_what_is_skipped_or_cut_is_counted(tokenizer, caplog):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: expected"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "id": 7}', "line 2: expected"),
         ("a.csv", "Ticket ID,label\n1,x\n2,y\n", "text_column"),
+        ("a.csv", "kind,body\ntext,Hello\nimage,Cat\nsound,Hum\n", "text_column"),
         ("a.txt", "Some text", "plain text"),
     ],
 )
@@ -87,6 +88,9 @@ def test_unusable_data_is_explained(name, text, message, tokenizer, tmp_path):
         ("a.txt", "one\r\n\r\ntwo\u2028three\n", ["one", "two\u2028three"]),
         ("a.csv", 'id,text\n1,"a, b"\n2,\n3,c\n', ["a, b", "", "c"]),
         ("a.json", '["a", {"text": null}, "b"]', ["a", "", "b"]),
+        ("a.csv", 'text\nfirst\n""\nthird\n', ["first", "", "third"]),
+        ("a.csv", "text,note\na,x\n,\n\nb,y\n", ["a", "", "b"]),
+        ("a.jsonl", '"a"\nnull\n"b"', ["a", "", "b"]),
     ],
 )
 def test_texts_to_embed(name, text, texts, tmp_path, caplog):

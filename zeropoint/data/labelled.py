@@ -120,6 +120,9 @@ def _parts(source: Input, wanted: _Wanted, report: Report) -> Iterator[tuple[dic
     current = wanted
     try:
         for row in _rows(source, wanted, report):
+            if not row.values:
+                yield dict.fromkeys(wanted.named, ""), row.place
+                continue
             with located(report, row.place):
                 layout = current.recognise(list(row.values)) or {}
                 parts = {part: _cell(row.values[name], part) for part, name in layout.items()}
@@ -158,7 +161,8 @@ def _cell(value: Any, part: str) -> str:
         return cell_text(value, part)
     if isinstance(value, list | tuple | dict):
         raise ZeroPointError(f"the label must be one name or number, but is {value!r:.60}.")
-    label = cell_text(value.item() if isinstance(value, np.generic) else value, part)
+    value = value.item() if isinstance(value, np.generic) else value
+    label = cell_text(float(value) if isinstance(value, float) else value, part)  # 1.50 is 1.5.
     # A column of whole numbers with a gap in it comes out of pandas as 1.0, 2.0 and so on.
     return re.sub(r"^\s*(-?\d+)\.0+\s*$", r"\1", label)
 

@@ -34,10 +34,8 @@ def read_rows(source: TextFile | list[Any], is_header: HeaderTest, report: Repor
     for value, place in values:
         if isinstance(value, str):
             yield Row({"text": value}, place)
-        elif isinstance(value, Mapping):
-            yield Row(value, place)
-        elif value is None:
-            report.count("skipped as empty", place)
+        elif isinstance(value, Mapping | None):
+            yield Row(value or {}, place)
         else:
             raise ZeroPointError(
                 f'{report.name}, {place}: a row must be a string or look like {{"text": ...}}, '

@@ -16,7 +16,7 @@ from zeropoint.data.report import Report, counted
 MAX_LINES_ABOVE_HEADER = 50
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_NO_DELIMITER = "\x1f"  # In a table of one column, a comma is part of the text.
+_NO_DELIMITER = "\0"  # which no file has. In a table of one column, a comma is part of the text.
 
 
 class MissingHeaderError(ZeroPointError):
@@ -35,44 +35,74 @@ class _Layout:
 def read_table_rows(file: TextFile, is_header: HeaderTest, report: Report) -> Iterator[Row]:
     """The rows under the first line that `is_header` accepts, with any of the usual delimiters."""
     layout = _find_layout(file, is_header)
-    if layout.delimiter == "\t" and not _quotes_pair_up(file, layout):
-        # Many programs write TSV with no quoting, so that a quote is an ordinary character.
+    width, is_tsv = len(layout.names), ".tsv" in file.path.name.lower()
+    may_be_unquoted = layout.delimiter == "\t" or (is_tsv and width == 1)
+    if may_be_unquoted and _quotes_are_text(file, layout, is_tsv):
         layout = replace(layout, quoted=False)
         report.note("quotes kept as text")
     delimiter = _DELIMITERS.get(layout.delimiter)
     report.note(f"table with {delimiter}" if delimiter else "table of one column")
     if layout.header_line > 1:
         report.note(f"{counted(layout.header_line - 1, 'line')} above the header skipped")
-    for cells, line in _read_cells(file, layout):
-        if not any(cell.strip() for cell in cells):
+    for cells, lines, number in _read_cells(file, layout):
+        place = f"line {number}"
+        if not lines[0].strip() and len(cells) < 2:
+            if width == 1:  # It may have been meant as an empty cell.
+                report.count("skipped as a blank line", place)
             continue
         if not any(cells[1:]) and cells[0].strip() == "```":
-            report.count("skipped as a Markdown fence", f"line {line}")
+            report.count("skipped as a Markdown fence", place)
             continue
-        if [cell.strip(" \ufeff") for cell in cells] == layout.names and len(cells) > 1:
-            report.count("skipped as a repeat of the header", f"line {line}")
+        if [cell.strip(" \ufeff") for cell in cells] == layout.names and width > 1:
+            report.count("skipped as a repeat of the header", place)
             continue
-        if any(cell.strip() for cell in cells[len(layout.names) :]):
+        if any(cell.strip() for cell in cells[width:]):
             raise ZeroPointError(
-                f"{file.path}, line {line}: this row has {len(cells)} cells, but the header has "
-                f"{len(layout.names)}. Put double quotes around text that has {delimiter} in it."
+                f"{file.path}, {place}: this row has {len(cells)} cells, but the header has "
+                f"{width}. Put double quotes around text that has {delimiter} in it."
             )
-        cells += [""] * (len(layout.names) - len(cells))
-        yield Row(dict(zip(layout.names, cells, strict=False)), f"line {line}")
+        if len(lines) > 1 and (width > 1 or is_tsv) and _could_be_rows(lines, layout):
+            report.count("joined by quotes from lines that could each be a row", place)
+        cells += [""] * (width - len(cells))
+        yield Row(dict(zip(layout.names, cells, strict=False)), place)
 
 
 def _find_layout(file: TextFile, is_header: HeaderTest) -> _Layout:
+    """Look under titles for the header, without taking a row of another table for it."""
+    first_line, last_blank = "", 0
+    unwanted: list[_Layout] = []  # Lines that look like a header, and lack the wanted names.
     with file.open() as text:
-        first_line, lines = "", _Lines(text, file)
+        lines = _Lines(text, file)
         for number, line in enumerate(islice(lines, MAX_LINES_ABOVE_HEADER + 1), 1):
             lines.begin_row()
             first_line = first_line or line.strip()[:100]
             layouts = [_layout_of(line[:100_000], number, mark) for mark in _DELIMITERS]
             if usable := [layout for layout in layouts if is_header(layout.names)]:
                 layout = max(usable, key=lambda layout: len(layout.names))
-                _check_names(file, layout, is_header)
-                return layout
+                has_number = any(name[:1].isdigit() for name in layout.names)
+                above = [x for x in unwanted if has_number or x.header_line > last_blank]
+                is_row = {_shape(x) for x in above} & {_shape(x) for x in layouts}
+                if not is_row or _needs_every_name(layout.names, is_header):
+                    _check_names(file, layout, is_header)
+                    return layout
+            if any(not any(layout.names) for layout in layouts):
+                last_blank = number
+            unwanted += [layout for layout in layouts if _looks_like_names(layout.names)]
     raise MissingHeaderError(f"its first line is {first_line!r}" if first_line else "it is empty")
+
+
+def _shape(layout: _Layout) -> tuple[str, int, bool]:
+    return layout.delimiter, len(layout.names), layout.padded
+
+
+def _looks_like_names(cells: list[str]) -> bool:
+    """The first may be empty, as it is above the index that pandas writes."""
+    return len(cells) > 1 and all(cell and not cell[0].isdigit() for cell in cells[1:])
+
+
+def _needs_every_name(names: list[str], is_header: HeaderTest) -> bool:
+    """Then the line is a header whatever is above it, as a row would not match so well."""
+    return not any(is_header([*names[:n], "other", *names[n + 1 :]]) for n in range(len(names)))
 
 
 def _layout_of(line: str, number: int, delimiter: str) -> _Layout:
@@ -92,17 +122,30 @@ def _check_names(file: TextFile, layout: _Layout, is_header: HeaderTest) -> None
         )
 
 
-def _quotes_pair_up(file: TextFile, layout: _Layout) -> bool:
+def _quotes_are_text(file: TextFile, layout: _Layout, is_tsv: bool) -> bool:
+    """Many programs write TSV with no quoting. Its quotes then don't pair up, or do by chance."""
     try:
-        for _ in _read_cells(file, layout):
-            pass
+        joined = {
+            _could_be_rows(lines, layout)
+            for _, lines, _ in _read_cells(file, layout)
+            if len(lines) > 1
+        }
     except ZeroPointError:
-        return False
-    return True
+        return True
+    return is_tsv and len(layout.names) > 1 and joined == {True}
 
 
-def _read_cells(file: TextFile, layout: _Layout) -> Iterator[tuple[list[str], int]]:
-    """The cells of each row under the header, and the line on which the row begins."""
+def _could_be_rows(lines: list[str], layout: _Layout) -> bool:
+    """Whether each line fills the table's width. One that is indented is part of a text."""
+    return all(
+        line.count(layout.delimiter) == len(layout.names) - 1 and not line[0].isspace()
+        for line in lines
+        if line != "\n"
+    )
+
+
+def _read_cells(file: TextFile, layout: _Layout) -> Iterator[tuple[list[str], list[str], int]]:
+    """For each row under the header: its cells, its lines, and the number of the first line."""
     with file.open() as text:
         lines = _Lines(text, file, layout.delimiter)
         for _ in islice(lines, layout.header_line):
@@ -115,17 +158,30 @@ def _read_cells(file: TextFile, layout: _Layout) -> Iterator[tuple[list[str], in
             strict=True,
         )
         while True:
-            line = lines.begin_row()
+            number = lines.begin_row()
             try:
                 cells = _next_cells(reader)
             except csv.Error as error:
                 raise ZeroPointError(
-                    f"{file.path}, line {line}: the quotes in this row don't pair up ({error}). "
+                    f"{file.path}, line {number}: the quotes in this row don't pair up. "
                     'Put quotes around the whole cell, and write a quote inside it as "".'
                 ) from error
             if cells is None:
                 return
-            yield [cell.strip(" ") for cell in cells] if layout.padded else cells, line
+            if layout.padded:
+                cells = list(_unpadded(cells, "".join(lines.row), layout))
+            yield cells, lines.row, number
+
+
+def _unpadded(cells: list[str], row: str, layout: _Layout) -> Iterator[str]:
+    """Strip the cells that `row` doesn't quote. The csv module doesn't say which they are."""
+    position = 0
+    for cell in cells:
+        while row.startswith(" ", position):
+            position += 1
+        is_quoted = layout.quoted and row.startswith('"', position)
+        position += len(cell) + 1 + is_quoted * (cell.count('"') + 2)
+        yield cell if is_quoted else cell.rstrip(" ")
 
 
 def _next_cells(reader: Any) -> list[str] | None:
@@ -138,7 +194,7 @@ def _next_cells(reader: Any) -> list[str] | None:
 
 
 class _Lines:
-    """A file's lines. Those since `begin_row` are one row, and together must keep the limits."""
+    """A file's lines. Those since `begin_row` are one `row`, and together must keep the limits."""
 
     def __init__(self, text: TextIO, file: TextFile, delimiter: str = _NO_DELIMITER) -> None:
         self._text, self._file, self._delimiter = text, file, delimiter
@@ -148,6 +204,7 @@ class _Lines:
     def begin_row(self) -> int:
         """Count afresh, and give the number of the row's first line."""
         self._first, self._characters, self._delimiters = self._number + 1, 0, 0
+        self.row: list[str] = []
         return self._first
 
     def __iter__(self) -> Iterator[str]:
@@ -163,7 +220,8 @@ class _Lines:
             self._refuse(f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
         if self._delimiters > MAX_VALUES:
             self._refuse(f"has more than the limit of {MAX_VALUES:,} delimiters")
-        return line.removesuffix("\x1a")  # DOS's end-of-file mark.
+        self.row.append(line.removesuffix("\x1a") or "\n")  # DOS's end-of-file mark.
+        return self.row[-1]
 
     def _refuse(self, fault: str) -> NoReturn:
         raise ZeroPointError(
