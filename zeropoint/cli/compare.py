@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from zeropoint import audit
-from zeropoint.cli.options import PathsCommand, data_flag, paths_flag
+from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, paths_flag
 
 
 @click.command("compare", cls=PathsCommand)
@@ -13,6 +13,7 @@ from zeropoint.cli.options import PathsCommand, data_flag, paths_flag
 @data_flag(required=False)
 @click.option("--converted", metavar="MODEL", help="A converted model, for the third study.")
 @paths_flag("--prose", False, "Other documents to score it on, and to hide the passkeys in.")
+@encoding_flag
 @click.option("--quick", is_flag=True, help="Try the program in a minute or two.")
 @click.option("--verify", metavar="DIR", help="Only check that a report follows from its results.")
 def command(
@@ -20,14 +21,18 @@ def command(
     data: list[Path] | None,
     converted: str | None,
     prose: list[Path] | None,
+    encoding: str | None,
     quick: bool,
     verify: str | None,
 ) -> None:
     """Compare memory slots with a Transformer, and audit the comparison."""
-    if verify and not (out or data or converted or prose or quick):
+    if verify and not (out or data or converted or prose or encoding or quick):
         audit.verify(verify)
         click.echo("The report and its plots follow from the results.")
     elif out and not verify:
-        click.echo(audit.compare(out, data, converted=converted, prose=prose, quick=quick))
+        report = audit.compare(
+            out, data, converted=converted, prose=prose, quick=quick, encoding=encoding
+        )
+        click.echo(report)
     else:
         raise click.UsageError("Give --out DIR to run a comparison, or only --verify DIR.")

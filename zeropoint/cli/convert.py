@@ -7,8 +7,9 @@ import click
 
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.cli.options import PathsCommand, data_flag, source_flags
+from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, source_flags
 from zeropoint.conversion import Plan, convert, save_parameters
+from zeropoint.data.files import select_data
 from zeropoint.hub.folders import home_expanded, staged
 
 _ARMS = {
@@ -23,6 +24,7 @@ _ARMS = {
 @source_flags
 @data_flag()
 @click.option("--text-column", help="The column of plain text.")
+@encoding_flag
 @click.option("--out", required=True, metavar="DIR", help="The folder for the slot model.")
 @click.option("--slots", default=Plan.slots, help="Slots for each head; loading can change it.")
 @click.option("--block", default=Plan.block, help="The window is one to two blocks of tokens.")
@@ -36,16 +38,17 @@ def command(
     revision: str | None,
     subfolder: str | None,
     data: list[Path],
+    encoding: str | None,
     out: str,
     parameters_only: bool,
     overwrite: bool,
     **flags: Any,
 ) -> None:
     """Turn a Llama or Qwen MODEL into a slot model, whose memory doesn't grow with the text."""
-    plan = Plan(**flags)
+    plan, dataset = Plan(**flags), select_data(data, "train", encoding)
     _check_folder(home_expanded(out), overwrite)
     base = ZeroPoint.from_pretrained(model, revision=revision, subfolder=subfolder)
-    result = convert(base, data, plan)
+    result = convert(base, dataset, plan)
     if parameters_only:
         save_parameters(result.model, result.recipe, out)
     else:
