@@ -165,7 +165,7 @@ def test_rows_whose_answer_does_not_fit_are_counted(caplog):
     assert learned(tokenizer, load_examples(rows, tokenizer, seq_len=16)) == ["ye"]
     assert "1 row cut to the sequence length of 16 (first at item 1)" in caplog.text
     assert "2 rows skipped, as the prompt alone fills" in caplog.text
-    with pytest.raises(ZeroPointError, match=r"(?s)nothing to learn.*1 row skipped.*--seq-len"):
+    with pytest.raises(ZeroPointError, match=r"(?s)nothing to learn.*1 row skipped.*seq_len"):
         load_examples([too_long], tokenizer, seq_len=16)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.text.small_tokenizers import CHATML, chatty
+from tests.text.small_tokenizers import chatty
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.text import template_limits
 from zeropoint.text.chat_template import render_chat_template
@@ -53,15 +53,15 @@ def test_templates_see_special_tokens_and_keywords():
         ("Hi", "list of one or more"),
         ([], "list of one or more"),
         (MESSAGES[0], "list of one or more"),
-        (["Hi"], "Message 1"),
-        ([*MESSAGES, {"content": "Hi"}], "Message 3"),
-        ([{"role": "user", "text": "Hi"}], '"content" of message 1'),
-        ([{"role": "user", "content": 3}], '"content" of message 1'),
+        (["Hi"], "message 1 must have"),
+        ([*MESSAGES, {"content": "Hi"}], "message 3 must have"),
+        ([{"role": "user", "text": "Hi"}], 'message 1 must have a "role" and "content"'),
+        ([{"role": "user", "content": {"a": 3}}], "content of message 1 must be a string"),
     ],
 )
 def test_malformed_messages(messages, message):
     with pytest.raises(ZeroPointError, match=message):
-        render_chat_template(CHATML, messages)
+        chatty().render_chat(messages)
 
 
 @pytest.mark.parametrize(

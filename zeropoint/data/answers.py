@@ -1,103 +1,150 @@
 """Tokenizing pairs and chats so that only the answers, and their ends, are learned.
 
-Each answer is trained after exactly the ids that generation would be given for it.
+Each answer is trained after exactly the ids that generation would be given for it. Whatever of a
+row doesn't reach the tokens is counted in the report.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.data.examples import Example
+from zeropoint.data.examples import Example, Taught
 from zeropoint.data.records import Conversation
 from zeropoint.data.report import Report
 from zeropoint.functional.losses import IGNORED
+from zeropoint.text.messages import KNOWN_KEYS, Message
 from zeropoint.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from zeropoint.text.chat_format import ChatFormat
 
 # Text past this many characters for each token of room can't fit, so it isn't tokenized.
 _LONGEST_TOKEN = 256
 
+Turn = tuple[list[int], list[int]]  # the ids of all that comes before an answer, and its own
+
 
 class AnswerEncoder:
-    """Makes examples of a conversation."""
+    """Makes examples of conversations. `taught` gathers what generation must then do alike."""
 
     def __init__(self, tokenizer: Tokenizer, seq_len: int, end_token_id: int | None) -> None:
         self._tokenizer, self._seq_len = tokenizer, seq_len
         self._end = [] if end_token_id is None else [end_token_id]
+        self.taught = Taught()
 
-    def examples(self, conversation: Conversation, report: Report) -> Iterator[Example]:
+    def examples(self, conversation: Conversation, report: Report) -> list[Example]:
         """One example, or several if the template rewrites earlier turns as a chat goes on."""
+        losses: list[str] = []
+        if self._tokenizer.has_chat_template(conversation.tools):
+            turns = self._chat_turns(conversation, report, losses)
+        else:
+            turns = self._plain_turns(conversation, report, losses)
+        examples: list[Example] = []
         ids: list[int] = []
         labels: list[int] = []
-        byte_count, loss = 0, "skipped for having no assistant's answer"
-        for prompt, answer in self._turns(conversation, report):
+        byte_count, ending = 0, "skipped for having no assistant's answer"
+        for prompt, answer in turns:
             room = self._seq_len - len(prompt)
             if room < 1:
                 cut = "cut to" if ids else "skipped, as the prompt alone fills"
-                loss = f"{cut} the sequence length of {self._seq_len}"
+                ending = f"{cut} the sequence length of {self._seq_len}"
                 break
             if prompt[: len(ids)] != ids:
-                yield Example(np.array(ids), np.array(labels), byte_count)
+                examples.append(Example(np.array(ids), np.array(labels), byte_count))
                 labels, byte_count = [], 0
             labels = labels + [IGNORED] * (len(prompt) - len(labels)) + answer[:room]
             ids = prompt + answer[:room]
             byte_count += self._byte_count(ids) - self._byte_count(prompt)
-            loss = f"cut to the sequence length of {self._seq_len}" if len(answer) > room else ""
+            ending = f"cut to the sequence length of {self._seq_len}" if len(answer) > room else ""
         if ids:
-            yield Example(np.array(ids), np.array(labels), byte_count)
-        if loss:
+            examples.append(Example(np.array(ids), np.array(labels), byte_count))
+        for loss in dict.fromkeys(filter(None, [*(losses if ids else []), ending])):
             report.count(loss, conversation.place)
+        return examples
 
-    def _turns(
-        self, conversation: Conversation, report: Report
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """For each answer, the ids of all that comes before it, and its own."""
-        messages = conversation.messages
-        if self._tokenizer.chat_template is not None:
-            report.note("answers learned through the chat template")
-            for index, message in enumerate(messages[1:], start=1):
-                if message["role"] == "assistant":
-                    yield self._chat_turn(messages[: index + 1], conversation.tools)
-        elif conversation.is_pair:
-            report.note("answers learned straight after the prompt")
-            if not self._end:
-                report.note("no end token, so the model won't learn to stop")
-            prompt = "\n\n".join(message["content"] for message in messages[:-1])
-            if prompt_ids := self._encode(prompt, add_special_tokens=True):
-                answer = self._continuation(prompt, messages[-1]["content"])
-                yield prompt_ids, answer + (self._end if answer[-1:] != self._end else [])
-        else:
+    def _plain_turns(
+        self, conversation: Conversation, report: Report, losses: list[str]
+    ) -> Iterator[Turn]:
+        if not conversation.is_pair:
             raise ZeroPointError(
                 "this row is a chat, but the model has no chat template. "
                 "Use an instruction-tuned model, or rows of prompt and completion."
             )
+        report.note("answers learned straight after the prompt")
+        if not self._end:
+            report.note("no end token, so the model won't learn to stop")
+        if conversation.tools:
+            losses.append("learned without the tools, which need a chat template")
+        *earlier, message = conversation.messages
+        prompt = "\n\n".join(message["content"] for message in earlier)
+        if prompt_ids := self._encode(self._tokenizer.without_bos(prompt), True):
+            answer = self._continuation(prompt, message["content"])
+            answer += self._end if answer[-1:] != self._end else []
+            self._check_end(answer, bool(self._end), losses)
+            yield prompt_ids, answer
 
-    def _chat_turn(self, messages: list[dict[str, Any]], tools: Any) -> tuple[list[int], list[int]]:
-        """The last message's prompt and answer: the answer is what rendering it too adds."""
-        prompt = self._tokenizer.render_chat(messages[:-1], tools=tools)
-        whole = self._tokenizer.render_chat(messages, add_generation_prompt=False, tools=tools)
-        content = messages[-1]["content"].strip()
-        start = len(prompt)
-        if not whole.startswith(prompt):
-            # The template opens a new answer otherwise than a finished one, so find the words.
-            start = whole.rfind(content, len(commonprefix([prompt, whole])))  # noqa: RUF071
-        if start < 0 or not whole[start:].strip():
-            raise ZeroPointError(
-                "the chat template leaves this answer out, so it can't be learned."
-            )
-        answer = self._continuation(prompt, whole[start:])
-        return self._encode(prompt), self._through_end_of_turn(answer, whole[start:], content)
+    def _chat_turns(
+        self, conversation: Conversation, report: Report, losses: list[str]
+    ) -> Iterator[Turn]:
+        tokenizer, messages = self._tokenizer, conversation.messages
+        report.note("answers learned through the chat template")
+        chat = tokenizer.chat_format(messages, conversation.tools, conversation.variables)
+        if chat.has_convention:
+            report.note("tools in a plain convention, as the template lacks its own")
+            self.taught.templates[tokenizer.template_name(conversation.tools)] = chat.template
+        answers = _answers(messages, report, losses)
+        if not answers:
+            return
+        closing = chat.closing(messages[: answers[0]])
+        end_id, end_of_turn = tokenizer.end_of_turn(closing)
+        messages = self._with_markers_once(messages, end_id)
+        losses += _left_out_of_prompts(chat, messages[: answers[-1]], messages)
+        for index in answers:
+            prompt, text, left_out = chat.turn(messages[: index + 1])
+            losses += map(_learned_without, left_out)
+            if end_id is not None:  # What follows the end of the turn opens the next.
+                is_usual = text.endswith(closing)
+                text = text[: -len(closing)] + end_of_turn if is_usual else text.rstrip()
+            answer = self._continuation(prompt, text)
+            if end_id is None:
+                answer += self._end
+            elif answer[-1] not in tokenizer.special_ids:
+                answer.append(end_id)
+            self._check_end(answer, end_id is not None or bool(self._end), losses)
+            prompt_ids = self._encode(prompt)
+            if any(self._has_end(m["content"], end_id) for m in messages[:index]):
+                losses.append("with an end token written inside a message")
+            yield prompt_ids, answer
 
-    def _through_end_of_turn(self, ids: list[int], text: str, content: str) -> list[int]:
-        """Cut `ids` after the special token that follows the content, or add the end token."""
-        special_ids = self._tokenizer.special_ids
-        ends = [index + 1 for index, token_id in enumerate(ids) if token_id in special_ids]
-        if content and content in text:
-            words = self._encode(text[: text.index(content) + len(content)])
-            ends = ends[sum(token_id in special_ids for token_id in words) :][:1]
-        return ids[: ends[-1]] if ends else ids + self._end
+    def _with_markers_once(self, messages: list[Message], end_id: int | None) -> list[Message]:
+        """Without a BOS at the start, or end tokens after an answer: the template writes those."""
+        bos, ends = self._tokenizer.special_tokens.get("bos_token", ""), self._end_texts(end_id)
+        messages = [dict(message) for message in messages]
+        if bos not in ("", *ends):
+            messages[0]["content"] = messages[0]["content"].removeprefix(bos)
+        for message in messages:
+            while message["role"] == "assistant" and message["content"].rstrip().endswith(ends):
+                text = message["content"].rstrip()
+                message["content"] = text.removesuffix(next(filter(text.endswith, ends)))
+        return messages
+
+    def _check_end(self, answer: list[int], has_end: bool, losses: list[str]) -> None:
+        """Record the token that ends `answer`, and count it if generation would stop before it."""
+        if has_end:
+            self.taught.end_ids.add(answer[-1])
+            if not {answer[-1], *self._end}.isdisjoint(answer[:-1]):
+                losses.append("with an end token written inside a message")
+
+    def _has_end(self, text: str, end_id: int | None) -> bool:
+        return any(end in text for end in self._end_texts(end_id))
+
+    def _end_texts(self, end_id: int | None) -> tuple[str, ...]:
+        ids = self._tokenizer.special_ids & {end_id, *self._end}
+        return tuple(str(self._tokenizer.backend.id_to_token(token_id)) for token_id in ids)
 
     def _continuation(self, prompt: str, text: str) -> list[int]:
         """The ids of `text` when it follows `prompt`, whose own ids must not change.
@@ -117,3 +164,40 @@ class AnswerEncoder:
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         text = text[: _LONGEST_TOKEN * self._seq_len]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def _answers(messages: list[Message], report: Report, losses: list[str]) -> list[int]:
+    """The places of the messages to learn. Marks that can't be followed are counted."""
+    answers = []
+    for index, message in enumerate(messages):
+        is_answer = message["role"] == "assistant"
+        weight = message.get("weight", float(is_answer))
+        if weight <= 0:
+            if is_answer:
+                report.note("turns marked as context are not learned")
+        elif not is_answer:
+            losses.append("with a weight on a message that is no answer, which is not learned")
+        elif index == 0:
+            losses.append("opening with an answer, which has no prompt and is not learned")
+        else:
+            answers.append(index)
+            if weight != 1:
+                losses.append("with a weight other than 0 or 1, which counts as 1")
+    if answers and any(m.get("weight", 1) > 0 for m in messages[answers[-1] + 1 :]):
+        losses.append("with messages after the last answer, which are not used")
+    return answers
+
+
+def _left_out_of_prompts(
+    chat: ChatFormat, context: list[Message], messages: list[Message]
+) -> list[str]:
+    """The losses for what the last prompt lacks, and for fields that the template never names."""
+    # A result's id and name only tie it to its call, as the order of the messages does too.
+    fields = {key: None for m in messages for key in m if m["role"] != "tool"}
+    unused = [key for key in fields if key not in KNOWN_KEYS and str(key) not in chat.template]
+    parts = [*chat.left_out(context), *(f"the field {key!r:.40}" for key in unused)]
+    return list(map(_learned_without, parts))
+
+
+def _learned_without(part: str) -> str:
+    return f"learned without {part}, which the chat template leaves out"

@@ -38,7 +38,15 @@ _OPTIONAL_COLUMNS = (
     ("prompt", "input", "context"),
     ("prompt", "system", "system"),
     ("messages", "system", "system"),
-    ("messages", "tools", "tools"),
+    *(
+        (required, part, name)
+        for required in ("prompt", "messages")
+        for part, name in (
+            ("tools", "tools"),
+            ("tools", "functions"),
+            ("chat_template_kwargs", "chat_template_kwargs"),
+        )
+    ),
 )
 
 

@@ -1,17 +1,16 @@
-"""The two ways in: tokenized examples to train a model, and plain texts to train a tokenizer."""
+"""The ways in: tokenized examples to train a model, and plain texts for all else."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.checks import option
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice, size_text
 from zeropoint.data.answers import AnswerEncoder
-from zeropoint.data.cache import store
 from zeropoint.data.columns import Columns
-from zeropoint.data.examples import RUNNING_TEXT, Example, Examples
-from zeropoint.data.files import Data, Input, find_inputs
-from zeropoint.data.records import Text, located, read_records
-from zeropoint.data.report import Report, summary
+from zeropoint.data.examples import RUNNING_TEXT, Example, Examples, store
+from zeropoint.data.files import Data, Input, open_inputs
+from zeropoint.data.records import Conversation, Text, read_records
+from zeropoint.data.report import Report, located, summary
 from zeropoint.data.windows import TextEncoder
 from zeropoint.text.tokenizer import Tokenizer
 
@@ -35,63 +34,60 @@ def load_examples(
     if seq_len < 2:
         raise ZeroPointError(f"The sequence length must be at least 2, not {seq_len}.")
     inputs, reports = open_inputs(data)
-    size = sum(source.stat().st_size for source in inputs if isinstance(source, Path))
+    size = sum(source.path.stat().st_size for source in inputs if not isinstance(source, list))
     if size >= _BYTES_WORTH_A_NOTICE:
         notice(f"Tokenizing {size_text(size)} of data")
     end_token_id = tokenizer.eos_token_id if end_token_id is None else end_token_id
-    examples = store(_tokenize(inputs, reports, columns, tokenizer, seq_len, end_token_id))
+    texts = TextEncoder(tokenizer, seq_len, end_token_id)
+    answers = AnswerEncoder(tokenizer, seq_len, end_token_id)
+    examples = store(_tokenize(inputs, reports, columns, texts, answers))
     if examples is None:
         raise ZeroPointError(
             f"The data has nothing to learn from.\n{summary(reports)}\n"
-            "Check the data, or raise --seq-len if its prompts are too long."
+            f"Check the data, or raise {option('seq_len')} if its prompts are too long."
         )
     notice(summary(reports))
+    examples.taught = answers.taught
     return examples
 
 
 def read_texts(data: Data, columns: Columns = _USUAL_COLUMNS) -> Iterator[str]:
     """Every text, prompt, answer and message in `data`. Long texts come in several pieces."""
-    for source in find_inputs(data)[0]:
-        for record in read_records(source, columns, new_report(source)):
-            if isinstance(record, Text):
-                yield from record.chunks
-            else:
-                yield from (message["content"] for message in record.messages)
+    for record in _records(data, columns):
+        yield from record.chunks if isinstance(record, Text) else record.texts()
 
 
-def open_inputs(data: Data) -> tuple[list[Input], list[Report]]:
-    """The inputs, and an empty report for each. Files that are passed over get a notice."""
-    inputs, passed_over = find_inputs(data)
-    if passed_over:
-        notice(f"Not read, going by their names: {listing(passed_over)}")
-    return inputs, [new_report(source) for source in inputs]
+def read_documents(data: Data) -> list[str]:
+    """The whole text of each text file, row or conversation in `data`."""
+    documents = (
+        "".join(record.chunks) if isinstance(record, Text) else "\n".join(record.texts())
+        for record in _records(data, _USUAL_COLUMNS)
+    )
+    return [document for document in documents if document.strip()]
 
 
-def new_report(source: Input) -> Report:
-    """An empty report, under the name that messages call `source`."""
-    return Report(str(source) if isinstance(source, Path) else "The list")
+def _records(data: Data, columns: Columns) -> Iterator[Text | Conversation]:
+    for source, report in zip(*open_inputs(data, quiet=True), strict=True):
+        yield from read_records(source, columns, report)
 
 
 def _tokenize(
     inputs: list[Input],
     reports: list[Report],
     columns: Columns,
-    tokenizer: Tokenizer,
-    seq_len: int,
-    end_token_id: int | None,
+    texts: TextEncoder,
+    answers: AnswerEncoder,
 ) -> Iterator[tuple[Example, int]]:
     """Each example with the number of its row. Skipped rows take no number."""
-    texts = TextEncoder(tokenizer, seq_len)
-    answers = AnswerEncoder(tokenizer, seq_len, end_token_id)
     earlier_rows = 0
     for source, report in zip(inputs, reports, strict=True):
         for record in read_records(source, columns, report):
             is_row = record.place is not None
             if isinstance(record, Text):
-                examples = texts.examples(record.chunks, end_token_id if is_row else None)
+                examples = texts.examples(record.chunks, is_row)
             else:
                 with located(report, record.place):
-                    examples = iter(list(answers.examples(record, report)))
+                    examples = iter(answers.examples(record, report))
             row, targets_before = earlier_rows + report.rows, report.targets
             for example in examples:
                 report.targets += example.target_count

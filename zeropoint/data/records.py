@@ -1,25 +1,18 @@
 """What there is to learn in an input: texts, and conversations of which a pair is the shortest."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
-import numpy as np
-
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.base.settings import parse_json
-from zeropoint.data.columns import Columns, find_column
-from zeropoint.data.decoding import CHUNK_CHARACTERS, TextFile
+from zeropoint.data.columns import Columns, cell_text, describe_layout, find_column
+from zeropoint.data.decoding import CHUNK_CHARACTERS
 from zeropoint.data.files import Input
-from zeropoint.data.report import Report
-from zeropoint.data.row import Row
-from zeropoint.data.rows import holds_rows, read_rows
-from zeropoint.data.table_rows import MissingHeaderError
+from zeropoint.data.report import Report, located
+from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
+from zeropoint.text.messages import Message, normalize_messages, normalize_tools
+from zeropoint.text.values import from_json, json_text, plain
 
-_ROLE_NAMES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _UNRECOGNISED = "skipped for lack of the columns"
 _MOST_UNRECOGNISED_AT_START = 100
 
@@ -36,41 +29,42 @@ class Text:
 class Conversation:
     """Messages of which the assistant's are learned. Only a pair can do without a template."""
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     place: str
-    is_pair: bool = False
-    tools: Any = None
+    is_pair: bool
+    tools: list[dict[str, Any]] | None
+    variables: Mapping[str, Any] | None  # for the template
+
+    def texts(self) -> Iterator[str]:
+        """The reasoning, the content and the calls of each message."""
+        for message in self.messages:
+            yield from filter(None, [message.get("reasoning_content"), message["content"]])
+            yield from (json_text(call["function"]) for call in message.get("tool_calls", ()))
 
 
 def read_records(source: Input, columns: Columns, report: Report) -> Iterator[Text | Conversation]:
     """The records of one file or list. Rows with nothing to learn are counted in `report`."""
-    opened = source if isinstance(source, list) else TextFile(source)
-    if isinstance(opened, TextFile):
-        report.note(opened.encoding)
-        if not holds_rows(opened):
+    if not isinstance(source, list):
+        report.note(source.encoding)
+        if not holds_rows(source):
             report.note("running text")
-            yield Text(opened.chunks(), None)
+            yield Text(source.chunks(), None)
             return
-    for row, layout in _recognised_rows(opened, columns, report):
+    for row, layout in _recognised_rows(source, columns, report):
+        parts = {part: row.values[name] for part, name in layout.items()}
+        if _verdict(parts.get("label")) is False:
+            report.count("left out, as the label is false", row.place)
+            continue
         with located(report, row.place):
-            record = _record({part: row.values[name] for part, name in layout.items()}, row.place)
+            record = _record(parts, row.place)
         if record is None:
             report.count("skipped for an empty text, prompt or answer", row.place)
         else:
             yield record
 
 
-@contextmanager
-def located(report: Report, place: str) -> Iterator[None]:
-    """Put the file and line in front of an error about one row."""
-    try:
-        yield
-    except ZeroPointError as error:
-        raise ZeroPointError(f"{report.name}, {place}: {error}") from error
-
-
 def _recognised_rows(
-    source: TextFile | list[Any], columns: Columns, report: Report
+    source: Input, columns: Columns, report: Report
 ) -> Iterator[tuple[Row, dict[str, str]]]:
     """Rows with the columns that hold their parts. An input with no such row is an error."""
 
@@ -85,7 +79,7 @@ def _recognised_rows(
     try:
         for row in read_rows(source, is_header, report):
             with located(report, row.place):
-                layout = columns.recognise(list(row.values))
+                layout = _by_values(columns.recognise(list(row.values)), row)
             if layout is None:
                 found = found or f"{row.place} has {listing(map(repr, row.values), 10) or 'none'}"
                 report.count(_UNRECOGNISED, row.place)
@@ -104,11 +98,23 @@ def _recognised_rows(
         )
 
 
-def describe_layout(layout: dict[str, str], row: Row) -> str:
-    """In words, which column gave which part of `row`."""
-    used = ", ".join(f"{part} from {name!r}" for part, name in layout.items())
-    unused = [repr(name) for name in row.values if name and name not in layout.values()]
-    return f"{used} (not used: {listing(unused)})" if unused else used
+def _by_values(layout: dict[str, str] | None, row: Row) -> dict[str, str] | None:
+    """`layout`, corrected for the columns whose names alone don't say what they hold."""
+    if layout is None or "text" in layout:
+        return layout
+    if "tools" in layout and "messages" not in layout:
+        try:
+            normalize_tools(row.values[layout["tools"]])
+        except ZeroPointError:  # A pair's "tools" may be a hammer and a saw.
+            layout = {part: name for part, name in layout.items() if part != "tools"}
+    # A label of true or false says whether an answer is a good one. Any other is a class.
+    name = find_column([name for name in row.values if name not in layout.values()], "label")
+    return layout | {"label": name} if name and _verdict(row.values[name]) is not None else layout
+
+
+def _verdict(label: Any) -> bool | None:
+    is_simple = isinstance(plain(label), bool | str)
+    return {"true": True, "false": False}.get(str(label).strip().lower()) if is_simple else None
 
 
 def _record(parts: dict[str, Any], place: str) -> Text | Conversation | None:
@@ -117,82 +123,47 @@ def _record(parts: dict[str, Any], place: str) -> Text | Conversation | None:
         starts = range(0, len(text), CHUNK_CHARACTERS)
         chunks = (text[start : start + CHUNK_CHARACTERS] for start in starts)
         return Text(chunks, place) if text.strip() else None
+    is_pair = "messages" not in parts and not any(map(_is_messages, parts.values()))
+    if is_pair:
+        pieces = [cell_text(parts.get(part), part) for part in ("prompt", "input")]
+        prompt = "\n\n".join(piece for piece in pieces if piece.strip())
+        answer = plain(parts["completion"])
+        answer = cell_text(json_text(answer) if isinstance(answer, list) else answer, "completion")
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    elif "messages" in parts:
+        messages = _messages(parts["messages"])
+    else:
+        context = _side(parts["prompt"], "user") + _side(parts.get("input"), "user")
+        context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in context]
+        messages = context + _side(parts["completion"], "assistant")
+    turns = [message for message in messages if message["role"] in ("user", "assistant")]
+    # The answers after a turn that says nothing would make no sense.
+    if not messages or not all(turn["content"].strip() or "tool_calls" in turn for turn in turns):
+        return None
     system = cell_text(parts.get("system"), "system message")
     opening = [{"role": "system", "content": system}] if system.strip() else []
-    if "messages" in parts:
-        tools = _parsed(parts.get("tools"), "tools")
-        return _chat(opening + _messages(parts["messages"]), place, tools)
-    if isinstance(parts["prompt"], list) and isinstance(parts["completion"], list):
-        return _chat(opening + _messages(parts["prompt"] + parts["completion"]), place)
-    pieces = [cell_text(parts.get(part), part) for part in ("prompt", "input")]
-    prompt = "\n\n".join(piece for piece in pieces if piece.strip())
-    completion = cell_text(parts["completion"], "completion")
-    if not prompt or not completion.strip():
-        return None
-    pair = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-    return Conversation(opening + pair, place, is_pair=True)
+    variables = from_json(parts.get("chat_template_kwargs"), "chat_template_kwargs")
+    if not isinstance(variables, Mapping | None):
+        raise ZeroPointError(f"chat_template_kwargs must be an object, not {variables!r:.60}.")
+    tools = normalize_tools(parts.get("tools"))
+    return Conversation(opening + messages, place, is_pair, tools, variables)
 
 
-def _chat(messages: list[dict[str, Any]], place: str, tools: Any = None) -> Conversation | None:
-    """None if a turn says nothing, as the answers after it would make no sense."""
-    turns = [message for message in messages if message["role"] in ("user", "assistant")]
-    if messages and all(turn["content"].strip() or "tool_calls" in turn for turn in turns):
-        return Conversation(messages, place, tools=tools)
-    return None
+def _is_messages(value: Any) -> bool:
+    first = plain(value[0]) if isinstance(value := plain(value), list) and value else None
+    return isinstance(first, Mapping) and any(find_column(list(first), x) for x in ("role", "from"))
 
 
-def cell_text(value: Any, part: str) -> str:
-    """A cell as text. A number is its digits; null and pandas' NaN are empty."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, Number):
-        return str(value).lower()
-    if not isinstance(value, str):
-        raise ZeroPointError(f"the {part} must be a string, but is {value!r:.60}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ZeroPointError(
-            f"the {part} has {value[error.start]!a}, which is half of a character. Remove it."
-        ) from error
-    return value
-
-
-def _parsed(value: Any, part: str) -> Any:
-    """A list, which a table holds as JSON text, and pandas as an array."""
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value, f"the cell of {part}") if value.strip() else None
-    except ValueError as error:
-        raise ZeroPointError(f"the {part} must be a JSON list, but are {value!r:.60}.") from error
-
-
-def _messages(value: Any) -> list[dict[str, Any]]:
-    messages = _parsed(value, "messages") or []
+def _messages(value: Any) -> list[Message]:
+    messages = from_json(value, "messages") or []
     if not isinstance(messages, list | tuple):
         raise ZeroPointError(f"the messages must be a list, but are {value!r:.60}.")
-    return [_message(message, number) for number, message in enumerate(messages, start=1)]
+    return normalize_messages(messages) if messages else []
 
 
-def _message(given: Any, number: int) -> dict[str, Any]:
-    """One message with "role" and "content", also from ShareGPT's "from" and "value"."""
-    names = list(given) if isinstance(given, Mapping) else []
-    role_key = find_column(names, "role") or find_column(names, "from")
-    content_key = find_column(names, "content") or find_column(names, "value")
-    if not role_key or not (content_key or "tool_calls" in names):
-        raise ZeroPointError(
-            f'message {number} must have a "role" and "content", but is {given!r:.60}.'
-        )
-    role = cell_text(given[role_key], f"role of message {number}").strip().lower()
-    content = given.get(content_key)
-    if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
-        content = "".join(
-            cell_text(part["text"], f"content of message {number}") for part in content
-        )
-    # Exports fill absent fields with null, which a template would take for a field being there.
-    others = {key: given[key] for key in names if key not in (role_key, content_key) and given[key]}
-    content = cell_text(content, f"content of message {number}")
-    return {"role": _ROLE_NAMES.get(role, role), "content": content, **others}
+def _side(value: Any, role: str) -> list[Message]:
+    """The prompt or the completion of a pair in which one of them, at least, is messages."""
+    if isinstance(plain(value), list):
+        return _messages(value)
+    text = cell_text(value, "completion" if role == "assistant" else "prompt")
+    return [{"role": role, "content": text}] if text else []

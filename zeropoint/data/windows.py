@@ -1,6 +1,7 @@
-"""Tokenizing text of any length in bounded memory, and cutting it into windows."""
+"""Cutting text of any length into windows of tokens."""
 
 from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import tokenizers
@@ -9,10 +10,6 @@ from zeropoint.data.examples import Example
 from zeropoint.functional.losses import IGNORED
 from zeropoint.text.tokenizer import Tokenizer
 
-_OVERLAP_CHARACTERS = 2048
-_FEWEST_AGREEING_TOKENS = 8
-_MOST_RESTARTS_TRIED = 256
-
 
 class TextEncoder:
     """Makes examples of a text, in which each token but the first is a target once.
@@ -20,25 +17,27 @@ class TextEncoder:
     Tokens travel as `(count, 2)` arrays: the id, and how many UTF-8 bytes of text it covers.
     """
 
-    def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
-        self._tokenizer, self._seq_len = tokenizer, seq_len
-        # The markers that the tokenizer puts around a text, such as BOS, belong around the whole.
-        probe = tokenizer.backend.encode("a")
-        inside = [index for index, part in enumerate(probe.sequence_ids) if part is not None]
-        self._before = probe.ids[: inside[0]] if inside else probe.ids
-        self._after = probe.ids[inside[-1] + 1 :] if inside else []
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, end_token_id: int | None) -> None:
+        self._tokenizer, self._seq_len, self._end = tokenizer, seq_len, end_token_id
 
-    def examples(self, chunks: Iterable[str], end_token_id: int | None) -> Iterator[Example]:
-        """Windows that overlap by one token. `end_token_id` follows the text, if given."""
-        held = _markers(self._before)
-        last_id = None
-        for tokens in self._stream(chunks):
+    def examples(self, chunks: Iterable[str], is_row: bool) -> Iterator[Example]:
+        """Windows that overlap by one token. The end token follows the text of a row.
+
+        The tokenizer's markers, such as BOS, go around the whole, unless the text has them.
+        """
+        before, after = self._tokenizer.markers
+        chunks = iter(chunks)
+        chunks = chain([self._tokenizer.without_bos(next(chunks, ""))], chunks)
+        held, last_id = _markers(before), None
+        for text, encoding, kept in self._tokenizer.encode_chunks(chunks):
+            tokens = _with_sizes(text, encoding)[kept]
             last_id = tokens[-1, 0] if len(tokens) else last_id
             held = yield from self._full_windows(np.concatenate([held, tokens]))
         if last_id is None:
             return
-        is_ended = end_token_id in (None, last_id, *self._after)
-        after = self._after if end_token_id is None or is_ended else [*self._after, end_token_id]
+        after = [] if after == [last_id] else after
+        if is_row and self._end is not None and self._end not in (last_id, *after):
+            after = [*after, self._end]
         held = yield from self._full_windows(np.concatenate([held, _markers(after)]))
         if len(held) > 1:
             yield _window(held)
@@ -49,38 +48,6 @@ class TextEncoder:
             yield _window(tokens[: self._seq_len])
             tokens = tokens[self._seq_len - 1 :]
         return tokens
-
-    def _stream(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
-        """The tokens of the joined chunks, as if they were encoded at once.
-
-        Tokens near either end of a piece of text can be wrong, so successive pieces overlap, and
-        the changeover is in the middle of the overlap, where both are seen to agree.
-        """
-        text, given_out, enough = "", 0, 2 * _OVERLAP_CHARACTERS
-        for chunk in chunks:
-            if len(text) >= enough:
-                encoding = self._encode(text)
-                if restart := self._find_restart(text, encoding.ids):
-                    start, context, held_back = restart
-                    yield _with_sizes(text, encoding)[given_out:-held_back]
-                    text, given_out = text[start:], context
-                enough = 2 * len(text)
-            text += chunk
-        yield _with_sizes(text, self._encode(text))[given_out:]
-
-    def _find_restart(self, text: str, ids: list[int]) -> tuple[int, int, int] | None:
-        """Where to start the next piece, its tokens before the changeover, and those after."""
-        for shift in range(_MOST_RESTARTS_TRIED):
-            # In a long run of one character or of digits, only some starts fall into step.
-            start = len(text) - _OVERLAP_CHARACTERS - shift
-            tail = self._tokenizer.backend.encode(text[start:], add_special_tokens=False).ids
-            half = len(tail) // 2
-            if half >= _FEWEST_AGREEING_TOKENS and tail[-half:] == ids[-half:]:
-                return start, len(tail) - half, half
-        return None
-
-    def _encode(self, text: str) -> tokenizers.Encoding:
-        return self._tokenizer.encoding(text, add_special_tokens=False)
 
 
 def _byte_sizes(text: str, encoding: tokenizers.Encoding) -> np.ndarray:

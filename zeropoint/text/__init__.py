@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates, data files, sampling and generation."""
+"""Tokenizers, messages and chat templates."""

@@ -1,7 +1,10 @@
 """Rendering a repo's chat template in Jinja's sandbox, to the same text as transformers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -10,20 +13,49 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.sandbox import SecurityError
+from jinja2.utils import Namespace
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.text.template_limits import LimitedSandbox, rendering
+from zeropoint.text.messages import REASONING_KEYS
+from zeropoint.text.template_limits import LimitedSandbox, start_clock
+
+
+@dataclass
+class Clock:
+    """The time that `strftime_now` gives, and whether a template has asked for it."""
+
+    now: datetime
+    was_read: bool = False
+
+
+_clock: ContextVar[Clock | None] = ContextVar("clock", default=None)
+
+
+@contextmanager
+def fixed_date(now: datetime) -> Iterator[Clock]:
+    """In this block, templates take `now` for the date and time."""
+    token = _clock.set(clock := Clock(now))
+    try:
+        yield clock
+    finally:
+        _clock.reset(token)
 
 
 def render_chat_template(
-    template: str, messages: Sequence[Mapping[str, Any]], **variables: Any
+    template: str, messages: Sequence[Mapping[str, Any]], /, **variables: Any
 ) -> str:
-    """The text that `template` makes of `messages`. It also sees `variables`."""
-    check_messages(messages)
+    """The text that `template` makes of `messages`, which are in the normal form."""
+    messages = [  # Templates differ in their name for the reasoning.
+        {**m, **dict.fromkeys(REASONING_KEYS, m["reasoning_content"])}
+        if "reasoning_content" in m
+        else m
+        for m in messages
+    ]
+    variables = {"tools": None, "documents": None, **variables, "messages": messages}
+    start_clock()
     try:
-        variables = {"tools": None, "documents": None} | variables
-        with rendering():
-            return _compile(template).render(messages=messages, **variables)
+        return _compile(template).render(variables)
     except ZeroPointError:
         raise
     except jinja2.TemplateSyntaxError as error:
@@ -38,27 +70,6 @@ def render_chat_template(
         ) from error
 
 
-def check_messages(messages: object) -> None:
-    """Refuse what a template would fail on obscurely, or turn into a wrong prompt."""
-    example = '{"role": "user", "content": "Hello"}'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ZeroPointError(
-            f"A chat is a list of one or more messages, such as [{example}], not {messages!r:.60}."
-        )
-    for number, message in enumerate(messages, start=1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ZeroPointError(
-                f"Message {number} must have a role and content, as in {example}, "
-                f"but is {message!r:.60}."
-            )
-        content = message.get("content")
-        only_calls = content is None and message.get("tool_calls") is not None
-        if not isinstance(content, str) and not only_calls:
-            raise ZeroPointError(
-                f'The "content" of message {number} must be a string, but is {content!r:.60}.'
-            )
-
-
 @lru_cache(maxsize=8)
 def _compile(template: str) -> jinja2.Template:
     """With the settings of transformers."""
@@ -67,7 +78,30 @@ def _compile(template: str) -> jinja2.Template:
     )
     sandbox.filters.update(tojson=_to_json)
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    sandbox.globals.update(namespace=_PublicNamespace, dict=_dict)
     return sandbox.compile_limited(template)
+
+
+class _PublicNamespace(Namespace):
+    """Like that of transformers, it takes no name that could shadow Python's own attributes."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a name in a namespace can't start with _, as {name!r} does")
+        super().__setitem__(name, value)
+
+
+def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+    """`dict` as a function, so that a template can't reach the methods of the class."""
+    return dict(*args, **kwargs)
+
+
+_dict.fromkeys = dict.fromkeys  # type: ignore[attr-defined]
 
 
 class _GenerationBlock(Extension):
@@ -99,4 +133,6 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    clock = _clock.get() or Clock(datetime.now())
+    clock.was_read = True
+    return clock.now.strftime(pattern)

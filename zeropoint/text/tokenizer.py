@@ -3,31 +3,44 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from os import PathLike
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.base.notices import notice
+from zeropoint.base.notices import notice, size_text
+from zeropoint.hub.layout import TEMPLATE_FOLDER
+from zeropoint.text.long_texts import encode_in_pieces
+from zeropoint.text.messages import Message, normalize_messages, normalize_tools
+
+if TYPE_CHECKING:
+    from zeropoint.text.chat_format import ChatFormat
+
+MAX_PROMPT_BYTES = 10_000_000
+_CHARACTERS_AT_ONCE = 100_000
 
 # What a decoder prints for bytes that are not, or not yet, a whole character.
 REPLACEMENT_CHARACTER = "\ufffd"
 
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _OTHER_SPECIAL_TOKENS = ("additional_special_tokens", "extra_special_tokens")
-_KEPT_SETTINGS = ("model_max_length", "padding_side", "model_input_names", "split_special_tokens")
-_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_KEPT_SETTINGS = (
+    *("model_max_length", "padding_side", "truncation_side"),
+    *("model_input_names", "split_special_tokens"),
+)
+_TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
     """A `tokenizers.Tokenizer` with its special tokens and chat template.
 
     `settings` has the keys of `tokenizer_config.json`, such as `{"eos_token": "</s>"}`.
+    `chat_template` is the default template, and `named_templates` has any others.
     """
 
     def __init__(
@@ -35,12 +48,13 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         settings: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
+        named_templates: Mapping[str, str] | None = None,
     ) -> None:
         settings = settings or {}
         self.backend = backend
-        self.chat_template = chat_template
+        self.chat_template, self.named_templates = chat_template, dict(named_templates or {})
         self.special_tokens = {
-            role: token_text(settings[role]) for role in ROLES if settings.get(role)
+            role: token_text(token) for role, token in _tokens_by_role(settings).items()
         }
         self._kept_settings = {key: settings[key] for key in _KEPT_SETTINGS if key in settings}
         # Both can be stored in tokenizer.json, and would then apply to every call without a word.
@@ -50,6 +64,11 @@ class Tokenizer:
         _add_named_tokens(backend, settings)
         unknown = getattr(backend.model, "unk_token", None)
         self._unreported_unknown_id = backend.token_to_id(unknown) if unknown else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The library leaves this out of its own copies.
+        self.backend.encode_special_tokens = bool(self._kept_settings.get("split_special_tokens"))
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the files from which transformers gets the same ids and the same chat prompt."""
@@ -64,13 +83,18 @@ class Tokenizer:
             "tokenizer.json": self.backend.to_str(),
             "tokenizer_config.json": json.dumps(settings, indent=2, ensure_ascii=False) + "\n",
             "chat_template.jinja": self.chat_template,
+            **dict.fromkeys(
+                f"{TEMPLATE_FOLDER}/{old.name}"
+                for old in Path(folder, TEMPLATE_FOLDER).glob("*.jinja")
+            ),
+            **{f"{TEMPLATE_FOLDER}/{name}.jinja": x for name, x in self.named_templates.items()},
         }
-        Path(folder).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             # Unlinking removes a stale template, and never writes through a link into a cache.
-            Path(folder, name).unlink(missing_ok=True)
+            (path := Path(folder, name)).unlink(missing_ok=True)
             if text is not None:
-                Path(folder, name).write_bytes(text.encode())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(text.encode())
 
     @cached_property
     def vocab_size(self) -> int:
@@ -107,12 +131,43 @@ class Tokenizer:
             )
         return token_id
 
+    @cached_property
+    def markers(self) -> tuple[list[int], list[int]]:
+        """The ids, such as BOS, that `encode` puts before a text, and those after it."""
+        probe = self.backend.encode("a")
+        inside = [index for index, part in enumerate(probe.sequence_ids) if part is not None]
+        return (probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]) if inside else (probe.ids, [])
+
+    def without_bos(self, text: str) -> str:
+        """`text` without the marker that `encode` would put before it a second time."""
+        marker = self.decode(self.markers[0], skip_special_tokens=False)
+        return text.removeprefix(marker) if isinstance(text, str) else text
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, with the markers (such as BOS) that this tokenizer puts around it."""
-        return self.encoding(text, add_special_tokens=add_special_tokens).ids
+        return [token_id for ids in self._pieces(text, add_special_tokens) for token_id in ids]
+
+    def encode_prompt(
+        self, text: str, context: int | None = None, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Like `encode`, with one BOS. What is far too long is refused before it is all encoded."""
+        if isinstance(text, str) and len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
+            raise ZeroPointError(
+                f"The prompt is past the limit of {size_text(MAX_PROMPT_BYTES)}. Shorten it."
+            )
+        ids: list[int] = []
+        text = self.without_bos(text) if add_special_tokens else text
+        for piece in self._pieces(text, add_special_tokens):
+            if context is not None and len(ids) > context:
+                raise ZeroPointError(
+                    f"The prompt has {len(text):,} characters, and its tokens would pass the "
+                    f"model's context of {context}. Shorten the prompt."
+                )
+            ids += piece
+        return ids
 
     def encoding(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
-        """Like `encode`, but also says which characters each token covers."""
+        """Like `encode`, but all at once, and also says which characters each token covers."""
         if not isinstance(text, str):
             raise ZeroPointError(f"The text to encode must be a str, not {type(text).__name__}.")
         try:
@@ -136,37 +191,78 @@ class Tokenizer:
         """A decoder for the tokens that follow `prompt_ids`, one at a time."""
         return IncrementalDecoder(self, prompt_ids)
 
+    def template_name(self, tools: Any = None) -> str:
+        """Which template serves a chat with these tools, as in transformers."""
+        return "tool_use" if tools and "tool_use" in self.named_templates else "default"
+
+    def has_chat_template(self, tools: Any = None) -> bool:
+        return self.chat_template is not None or self.template_name(tools) != "default"
+
+    def chat_format(
+        self,
+        messages: Sequence[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> ChatFormat:
+        """The template for these messages and tools, which are in the normal form."""
+        template = self.named_templates.get(self.template_name(tools), self.chat_template)
+        if template is None:
+            raise ZeroPointError(
+                "This model has no chat template, so it was probably not trained to chat. "
+                "Use generate, or pick an instruction-tuned model."
+            )
+        if taken := {"messages", "tools", "add_generation_prompt"} & set(variables or ()):
+            raise ZeroPointError(f"chat_template_kwargs can't set {min(taken)!r}. Remove it.")
+        # Imported here because Jinja is slow to import, and plain generation doesn't need it.
+        from zeropoint.text.chat_format import ChatFormat
+
+        chat = ChatFormat(template, {**self.special_tokens, **(variables or {}), "tools": tools})
+        if tools or any("tool_calls" in m or m["role"] == "tool" for m in messages):
+            chat.add_convention()
+        return chat
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
         add_generation_prompt: bool = True,
+        tools: Any = None,
         **variables: Any,
     ) -> str:
-        """The prompt that the chat template makes of `[{"role": ..., "content": ...}, ...]`."""
-        if self.chat_template is None:
-            raise ZeroPointError(
-                "This model has no chat template, so it was probably not trained to chat. "
-                "Use generate, or pick an instruction-tuned model."
-            )
-        # Imported here because Jinja is slow to import, and plain generation doesn't need it.
-        from zeropoint.text.chat_template import render_chat_template
+        """The prompt that the chat template makes of messages in any layout."""
+        normal = normalize_messages(messages)
+        chat = self.chat_format(normal, normalize_tools(tools), variables)
+        return chat.render(normal, add_generation_prompt)
 
-        variables = self.special_tokens | variables
-        return render_chat_template(
-            self.chat_template, messages, add_generation_prompt=add_generation_prompt, **variables
-        )
-
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
         """The ids of `render_chat`. The template writes every marker, so none is added."""
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(self.render_chat(messages, **keywords), add_special_tokens=False)
+
+    def end_of_turn(self, closing: str) -> tuple[int | None, str]:
+        """The first special token in the text that closes an answer, and the text up to its end."""
+        encoding = self.backend.encode(closing, add_special_tokens=False)
+        for token_id, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self.special_ids:
+                return token_id, closing[:end]
+        return None, closing
+
+    def _pieces(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """The ids of `text`, in one list or, if it is long, in several."""
+        if not isinstance(text, str) or len(text) <= _CHARACTERS_AT_ONCE:
+            yield self.encoding(text, add_special_tokens=add_special_tokens).ids
+            return
+        before, after = self.markers if add_special_tokens else ([], [])
+        starts = range(0, len(text), _CHARACTERS_AT_ONCE)
+        pieces = self.encode_chunks(text[at : at + _CHARACTERS_AT_ONCE] for at in starts)
+        yield before
+        yield from (encoding.ids[kept] for _, encoding, kept in pieces)
+        yield after
+
+    def encode_chunks(
+        self, chunks: Iterable[str]
+    ) -> Iterator[tuple[str, tokenizers.Encoding, slice]]:
+        """`encode_in_pieces` with this tokenizer, and without markers."""
+        return encode_in_pieces(partial(self.encoding, add_special_tokens=False), chunks)
 
     def _id_of(self, role: str) -> int | None:
         token = self.special_tokens.get(role)
@@ -233,24 +329,42 @@ def token_text(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
+def _tokens_by_role(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The usual special tokens, and those of a model's own, such as `image_token`."""
+    extra = settings.get("extra_special_tokens")
+    own = {
+        key: token
+        for key, token in settings.items()
+        if key.endswith("_token") and isinstance(token, str | Mapping)
+    }
+    tokens = {role: settings.get(role) for role in ROLES} | own
+    tokens |= extra if isinstance(extra, Mapping) else {}
+    return {role: token for role, token in tokens.items() if token}
+
+
 def _add_named_tokens(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """Add the tokens that the settings name and tokenizer.json lacks, in transformers' order."""
+    """Add the tokens that the settings name and tokenizer.json lacks, in transformers' order.
+
+    Where the two differ on a token of `added_tokens_decoder`, as in `rstrip`, the settings win.
+    """
+    present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     numbered = settings.get("added_tokens_decoder") or {}
-    named = [numbered[token_id] for token_id in sorted(numbered, key=int)]
-    named += [settings[role] for role in ROLES if settings.get(role)]
+    tokens = [_added_token(numbered[token_id]) for token_id in sorted(numbered, key=int)]
+    changed = [token for token in tokens if repr(token) != repr(present.get(token.content))]
+    named = list(_tokens_by_role(settings).values())
     for key in _OTHER_SPECIAL_TOKENS:
         others = settings.get(key) or []
         named += others.values() if isinstance(others, Mapping) else others
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    missing = []
-    for token in named:
-        if token_text(token) not in present:
-            present.add(token_text(token))
-            given = {"content": token} if isinstance(token, str) else token
-            fields: dict[str, Any] = {key: given[key] for key in _TOKEN_FIELDS if key in given}
-            missing.append(tokenizers.AddedToken(**{"special": True, **fields}))
-    if missing:
-        backend.add_tokens(missing)
+    known = {*present, *(token.content for token in changed)}
+    missing = {token_text(token): token for token in named if token_text(token) not in known}
+    if changed or missing:
+        backend.add_tokens([*changed, *map(_added_token, missing.values())])
+
+
+def _added_token(token: str | Mapping[str, Any]) -> tokenizers.AddedToken:
+    given = {} if isinstance(token, str) else token
+    fields: dict[str, Any] = {key: given[key] for key in _TOKEN_FIELDS if key in given}
+    return tokenizers.AddedToken(token_text(token), **{"special": True, **fields})
 
 
 def _why_unencodable(text: str, error: BaseException) -> str:

@@ -1,0 +1,197 @@
+"""A chat template, with checks on what it makes of messages.
+
+A template is a program, and many leave out what they don't know without a word. So nothing is
+assumed of one: each question is answered by rendering messages that carry tracers, which are
+unique words, and looking for those in the text.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.text import tools as convention
+from zeropoint.text.chat_template import render_chat_template
+from zeropoint.text.messages import END_THINK, THINK, Message, function_of, split_reasoning
+
+_TRACER = "zq{}tracer"
+_ANSWER = _TRACER.format("answer")
+
+
+class Turn(NamedTuple):
+    """The text that generation is given for an answer, and the text that it should write."""
+
+    prompt: str
+    answer: str
+    left_out: list[str]  # the parts of the message that `answer` lacks
+
+
+class ChatFormat:
+    """A template and the variables that it sees. Its methods take messages in the normal form."""
+
+    def __init__(self, template: str, variables: Mapping[str, Any]) -> None:
+        self.template, self._variables = template, variables
+        self.has_convention = False
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
+        return render_chat_template(self.template, messages, **variables)
+
+    def add_convention(self) -> None:
+        """Supply the plain convention for whatever the template lacks of tools."""
+        tokens = tuple(item for item in self._variables.items() if _is_token(*item))
+        own, self.template = self.template, _with_convention(self.template, tokens)
+        self.has_convention = self.template != own
+
+    def left_out(self, messages: Sequence[Message], *, last_only: bool = False) -> list[str]:
+        """The parts of `messages`, and the tools, that don't reach the prompt, in words.
+
+        With `last_only`, those of the last message that don't reach the finished chat. Reasoning
+        is not traced, as templates drop that of earlier turns by design.
+        """
+        parts: list[str] = []
+
+        def tracer(part: str) -> str:
+            parts.append(part)
+            return _TRACER.format(len(parts))
+
+        def renamed(item: Mapping[str, Any], part: str) -> dict[str, Any]:
+            function = {**function_of(item), "name": function_of(item)["name"] + tracer(part)}
+            if "arguments" in function and part == "a tool call":
+                function["arguments"] = {**function["arguments"], "x": tracer(part)}
+            return function if function_of(item) is item else {**item, "function": function}
+
+        traced, variables = [dict(message) for message in messages], dict(self._variables)
+        for message in traced[-1:] if last_only else traced:
+            if message["content"].strip():
+                message["content"] += tracer(_describe_text(message))
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [renamed(call, "a tool call") for call in calls]
+        if variables.get("tools") and not last_only:
+            variables["tools"] = [renamed(tool, "the tools") for tool in variables["tools"]]
+        text = ChatFormat(self.template, variables).render(traced, not last_only).lower()
+        lost = (part for n, part in enumerate(parts, start=1) if _TRACER.format(n) not in text)
+        return list(dict.fromkeys(lost))
+
+    def closing(self, messages: Sequence[Message]) -> str:
+        """What the template writes after the words of an answer to `messages`."""
+        try:
+            return self._frame(messages, {"role": "assistant"})[1] or ""
+        except ZeroPointError:  # A template may take a prompt that it takes no answer to.
+            return ""
+
+    def turn(self, messages: Sequence[Message]) -> Turn:
+        """The last message as an answer to the others.
+
+        The answer is what the template adds to the prompt for that message. Where that lacks some
+        of the message's text, or leaves a <think> block open, the text is put in as it was given.
+        """
+        *earlier, message = messages
+        prompt, whole = self.render(earlier), self.render(messages, False)
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+        else:  # The template opens a new answer otherwise than a finished one.
+            opening = self._frame(earlier, {"role": "assistant"})[0].rstrip()
+            answer = whole[len(opening) :].lstrip() if whole.startswith(opening) else ""
+        is_open = prompt.rstrip().endswith(THINK)
+        if not answer or _text_left_out(message, answer) or (is_open and not _closes(answer)):
+            opening, rest = self._frame(earlier, message)
+            if rest is not None:
+                gap = opening[len(prompt) :] if opening.startswith(prompt) else ""
+                words = _own_words(message, prompt)
+                rest = rest if message["content"].strip() else rest.lstrip()
+                answer = (gap if gap.isspace() else "") + words + rest
+        lost = _text_left_out(message, answer)
+        if "tool_calls" in message:
+            lost += self.left_out(messages, last_only=True)
+        has_words = message["content"].strip() and _describe_text(message) not in lost
+        has_calls = "tool_calls" in message and "a tool call" not in lost
+        if not answer.strip() or not (has_words or has_calls):
+            raise ZeroPointError(
+                "the chat template leaves this answer out, so it can't be learned."
+            )
+        if is_open and not _closes(answer):
+            raise ZeroPointError(f"this answer never closes its {THINK} block. Add {END_THINK}.")
+        return Turn(prompt, answer, list(dict.fromkeys(lost)))
+
+    def _frame(self, earlier: Sequence[Message], message: Message) -> tuple[str, str | None]:
+        """The finished chat before and after the words of `message`. None if it has no place."""
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+        text = self.render([*earlier, bare | {"content": _ANSWER}], False)
+        before, found, after = text.partition(_ANSWER)
+        return before, after if found else None
+
+
+def _is_token(name: str, value: Any) -> bool:
+    return name.endswith("_token") and isinstance(value, str)
+
+
+def _describe_text(message: Message) -> str:
+    if "tool_calls" in message:
+        return "the text beside a tool call"
+    return f"a message of the role {message['role']!r:.40}"
+
+
+def _closes(answer: str) -> bool:
+    """Whether `answer` can follow a prompt that has opened a <think> block."""
+    return END_THINK in answer and not answer.lstrip().startswith(THINK)
+
+
+def _text_left_out(message: Message, answer: str) -> list[str]:
+    """Which of the reasoning and the words, in that order, `answer` lacks. Spaces may differ."""
+    inline, words = split_reasoning(message["content"])
+    reasoning = [message.get("reasoning_content", "")]
+    reasoning += [] if inline is None else [inline, END_THINK]
+    rest, words = "".join(answer.split()), "".join(words.split())
+    before, found, _ = rest.rpartition(words) if words else (rest, "", "")
+    lost = [_describe_text(message)] if words and not found else []
+    if not all("".join(piece.split()) in (rest if lost else before) for piece in reasoning):
+        lost.append("the reasoning")
+    return lost
+
+
+def _own_words(message: Message, prompt: str) -> str:
+    """The text of `message` after `prompt`, with its reasoning in one closed <think> block."""
+    text, is_open = message["content"].strip(), prompt.rstrip().endswith(THINK)
+    reasoning = message.get("reasoning_content", "").strip()
+    is_inline = END_THINK in text or text.startswith(THINK)
+    if not is_open and prompt.rstrip().endswith(END_THINK):  # Reasoning is turned off.
+        return split_reasoning(text)[1].lstrip()
+    if reasoning or (is_open and not is_inline):
+        text = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
+    elif is_inline and not text.startswith(THINK):
+        text = f"{THINK}\n{text}"
+    if not is_open:
+        return text
+    return text.removeprefix(THINK).removeprefix(prompt[len(prompt.rstrip()) :])
+
+
+@lru_cache(maxsize=8)
+def _with_convention(template: str, tokens: tuple[tuple[str, str], ...]) -> str:
+    """`template`, after each part of the convention that a trial shows it to need."""
+    schema = {"type": "object", "properties": {"x": {"type": "string", "description": "A value"}}}
+    tool = {"name": "f", "description": "A function", "parameters": schema | {"required": ["x"]}}
+    variables = {**dict(tokens), "tools": [{"type": "function", "function": tool}]}
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    chat: list[Message] = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "1", "name": "f", "tool_call_id": call["id"]},
+    ]
+
+    def joined(parts: Sequence[str]) -> str:
+        return "".join([convention.OPENING, *parts, template]) if any(parts) else template
+
+    def fails(parts: Sequence[str], length: int) -> bool:
+        try:
+            trial = ChatFormat(joined(parts), variables)
+            return bool(trial.left_out(chat[:length], last_only=length > 1))
+        except ZeroPointError:
+            return True
+
+    calls = next(
+        (part for part in ("", convention.ARGUMENTS_AS_TEXT) if not fails([part], 2)),
+        convention.CALLS,
+    )
+    results = convention.RESULTS if fails([calls], 3) else ""
+    return joined([calls, results, convention.TOOL_LIST if fails([], 1) else ""])
