@@ -21,7 +21,7 @@ from zeropoint.distributed.group import ALONE, ProcessGroup
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
 from zeropoint.training.memory import piece_length
-from zeropoint.training.objectives.next_token import NextToken
+from zeropoint.training.objectives.base import token_bytes
 from zeropoint.training.workers import LossOutput
 
 LENGTH = 256
@@ -37,7 +37,7 @@ def new_loop(model: ZeroPoint, batch: int, ranks: ProcessGroup) -> Loop:
         targets = len(rows) * (LENGTH - 1)
         return LossOutput(model.loss(ids[rows]) * targets, targets)
 
-    most = piece_length(NextToken(model, []).token_bytes)
+    most = piece_length(token_bytes(model.model))
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)
     batches = RowBatches(np.full(batch, LENGTH), batch, 0, most)
     return Loop(model, objective, batches, optim.Updater(optimizer, clip_norm=1.0), ranks=ranks)

@@ -26,7 +26,7 @@ def write(out: Path, parameters: Path, base: str | None, overwrite: bool) -> Non
         raise ZeroPointError(f"{out} holds another model or card. Use --overwrite to replace it.")
     model = assemble(parameters, base)
     with staged(out) as staging:
-        checkpoint.write(model, staging, out)
+        checkpoint.write(model, model._spec, staging, out)
         if card.exists():
             shutil.copyfile(card, staging / CARD)
 

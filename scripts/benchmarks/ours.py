@@ -14,7 +14,7 @@ from zeropoint.inference.sampling import Options
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
 from zeropoint.training.memory import piece_length
-from zeropoint.training.objectives.next_token import NextToken
+from zeropoint.training.objectives.base import token_bytes
 from zeropoint.training.workers import LossOutput
 
 Measure = Callable[[], float]
@@ -62,7 +62,7 @@ def train(
         targets = len(rows) * (length - 1)
         return LossOutput(model.loss(ids[rows]) * targets, targets)
 
-    most = piece_length(NextToken(model, []).token_bytes)
+    most = piece_length(token_bytes(model.model))
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)
     batches = RowBatches(np.full(batch, length), batch, 0, most)
     loop = Loop(model, objective, batches, optim.Updater(optimizer, clip_norm=1.0))

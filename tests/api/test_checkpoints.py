@@ -167,7 +167,7 @@ def test_an_adapter_that_cannot_be_honoured(adapter, values):
         ZeroPoint.from_pretrained(adapter)
 
 
-@pytest.mark.parametrize("wrong", ["model.layers.0.mlp.up_proj", "base_model.model.lm_head"])
+@pytest.mark.parametrize("wrong", ["model.layers.0.mlp.up_proj", "base_model.model.model.norm"])
 def test_unmatched_adapter_weights_are_listed(adapter, wrong):
     key = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
     change_tensors(

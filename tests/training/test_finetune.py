@@ -10,7 +10,6 @@ from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.task import score_data
 from zeropoint.training.run_folder import RunFolder
 from zeropoint.training.workers import LossOutput, Workers
 
@@ -87,7 +86,7 @@ def test_evaluation_is_weighted_by_tokens():
     model, texts = tiny_model(), ["A row.", "A row that is a good deal longer.", "The third row."]
     scores = np.concatenate([model.score(text + "<|endoftext|>") for text in texts])
     for batch_size in (1, 2, 3):
-        results = score_data(model, texts, TrainConfig(batch_size=batch_size))
+        results = model._evaluate(texts, TrainConfig(batch_size=batch_size))
         assert results["tokens"] == len(scores)
         assert results["loss"] == pytest.approx(-scores.mean(), rel=1e-5)
 

@@ -1,25 +1,25 @@
 """LoRA adapters under the names and in the files that PEFT uses."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from zeropoint.api.spec import CheckpointSpec
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
-from zeropoint.hub.layout import ADAPTER_BASE, ADAPTER_CONFIG, BASE_KEY
+from zeropoint.hub.layout import ADAPTER_BASE, ADAPTER_CONFIG, BASE_KEY, FORMAT, FORMAT_KEY
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
+from zeropoint.models.weights import WeightNames
 from zeropoint.nn import Module, Parameter, lora, seeded
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import deferred_weights
-
-if TYPE_CHECKING:
-    from zeropoint.api.pretrained import Pretrained
 
 MOST_RANK = 4096
 KEY_PREFIX = "base_model.model."
@@ -27,20 +27,26 @@ _STEM = "adapter_model"
 
 Part = TypeVar("Part", bound=Module)
 
-# Keys that we read, or that don't change what a trained adapter computes. PEFT gains options
+# Keys that we read later, or that don't change what a trained adapter computes. PEFT gains options
 # often, so any other key that is switched on is refused.
-_UNDERSTOOD = {
-    *("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias", "init_lora_weights"),
+_ACCEPTED_KEYS = (
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "task_type"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *(BASE_KEY, "revision", "task_type", "fan_in_fan_out", "inference_mode"),
+    *(BASE_KEY, "revision", "fan_in_fan_out", "inference_mode"),
     *("peft_version", "auto_mapping", "megatron_core", "qalora_group_size", "eva_config"),
-    "modules_to_save",
-}
+)
+_VOCABULARY_LAYER = re.compile(r"\b(lm_head|embed_tokens|wte|word_embeddings)\b")
+_MERGE_IT = "Merge this one with PEFT's merge_and_unload, save the result, and load that"
+_ONLY_PLAIN = f"ZeroPoint supports only plain LoRA. {_MERGE_IT}"
+_NO_VOCABULARY = (
+    "ZeroPoint can't apply an adapter that changes the embeddings or the output layer, as one for "
+    f"lm_head or for added tokens does. {_MERGE_IT}"
+)
 
 
-def projections(model: Pretrained, part: Module | None = None) -> dict[str, Linear]:
+def projections(model: Module, names: WeightNames, part: Module | None = None) -> dict[str, Linear]:
     """The layers that can take an adapter, or those in `part`, by their names in a checkpoint."""
-    names, inside = model._spec.names, {id(x) for _, x in (part or model).named_modules()}
+    inside = {id(module) for _, module in (part or model).named_modules()}
     return {
         names.stored(f"{name}.").removesuffix("."): layer
         for name, layer in model.named_modules()
@@ -49,17 +55,22 @@ def projections(model: Pretrained, part: Module | None = None) -> dict[str, Line
 
 
 def add(
-    model: Pretrained,
-    options: Settings,
+    model: Module,
+    spec: CheckpointSpec,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    dropout: float | None = None,
     targets: Sequence[str] | None = None,
     seed: int = 0,
 ) -> None:
-    """Attach new adapters with the `rank`, `alpha` and `dropout` in `options`."""
-    rank = options.integer("rank", most=MOST_RANK)
-    alpha, dropout = options.number("alpha", 2 * rank), options.number("dropout", 0, below=1)
+    """Attach new adapters to the backbone, freeze the rest of it, and leave the heads to train."""
+    rank = checks.integer("rank", rank, most=MOST_RANK)
+    alpha = checks.number("alpha", 2 * rank if alpha is None else alpha)
+    dropout = checks.number("dropout", 0 if dropout is None else dropout, below=1)
     if lora.adapters(model):
         raise ZeroPointError("This model has an adapter already. Merge it before adding another.")
-    layers = projections(model, model._backbone)
+    layers = projections(model, spec.names, spec.backbone)
     if targets is not None:
         targets = [targets] if isinstance(targets, str) else targets
         if not targets or not all(_matching(layers, [target]) for target in targets):
@@ -68,108 +79,133 @@ def add(
         layers = _matching(layers, targets)
     with seeded(seed):
         lora.attach(model, layers.values(), lora.LoraSettings(rank, alpha, dropout))
-    for parameter in _carried(model, model._heads()).values():
+    for parameter in _head_parameters(model, spec.names, spec.heads).values():
         parameter.requires_grad = True
 
 
+def merge(model: Module, spec: CheckpointSpec) -> None:
+    """Fold the adapters into the weights."""
+    if not lora.adapters(model):
+        raise ZeroPointError("This model has no adapter to merge.")
+    if any(parameter.dtype == "int8" for parameter in model.parameters()):
+        notice("The merged weights keep int8's rounding. Load with dtype auto to avoid that.")
+    with spec.provenance.same_function(model):
+        lora.merge(model)
+
+
 def read_config(source: Source) -> Settings | None:
-    """The adapter_config.json of `source`, or None if it holds no adapter to apply."""
-    # As in transformers, a folder that has both is a whole model and a repo is an adapter.
-    if source.repo_id is None and source.has("config.json"):
-        return None
+    """The adapter_config.json of `source`, or None if it holds no adapter."""
     if (values := source.read_json(ADAPTER_CONFIG)) is None:
         return None
     source.read_json(ADAPTER_BASE)  # A later format is refused as that, and not for its new keys.
     config = Settings(values, f"{ADAPTER_CONFIG} in {source.name}")
     config.only(peft_type="LORA", bias="none")
-    # The other ways to start, such as PiSSA, also change the base model's weights.
+    # The other initializations, such as PiSSA, also change the base model's weights.
     config.choice("init_lora_weights", (True, False, "gaussian", "eva", "orthogonal"), True)
-    for key in values.keys() - _UNDERSTOOD:
+    if config.get("trainable_token_indices", None):
+        config.refuse("trainable_token_indices", _NO_VOCABULARY)
+    if _VOCABULARY_LAYER.search(str(config.get("modules_to_save", ""))):
+        config.refuse("modules_to_save", _NO_VOCABULARY)
+    for key in config.unread(_ACCEPTED_KEYS):
         if values[key]:
-            config.refuse(key, "ZeroPoint supports only plain LoRA. Merge this one with PEFT")
+            config.refuse(key, _ONLY_PLAIN)
     return config
 
 
-def load(model: Pretrained, source: Source, config: Settings) -> None:
-    """Attach the adapter in `source`, in place of any that `model` has."""
+def open_weights(source: Source) -> TensorFiles:
+    """The adapter's tensors, unless they include the embeddings or the output layer."""
+    files = TensorFiles(source, _STEM)
+    if keys := [key for key in files.shapes if _VOCABULARY_LAYER.search(key)]:
+        held = listing((f"{key} of shape {files.shapes[key]}" for key in keys), most=2)
+        raise ZeroPointError(f"The adapter in {source.name} holds {held}, but {_NO_VOCABULARY}.")
+    return files
+
+
+def load(
+    model: Module, spec: CheckpointSpec, config: Settings, files: TensorFiles, where: str
+) -> None:
+    """Attach the adapter in `files`, in place of any that `model` has."""
     settings = lora.LoraSettings(
         config.integer("r", 8, most=MOST_RANK),
         config.number("lora_alpha", 8),
         config.number("lora_dropout", 0, below=1),
         config.flag("use_rslora"),
     )
-    files = TensorFiles(source, _STEM)
-    model._match_adapter(source, config, files)
-    layers, carried = projections(model), _carried(model, _saved_heads(model, config))
-    targets = config.get("target_modules", None)
-    narrowed = config.get("layers_to_transform", None) is not None or config.get(
-        "exclude_modules", 0
-    )
-    # A stranger's regular expression isn't run: the file shows what it matched.
+    saved = config.get("modules_to_save", [])
+    if not isinstance(saved, list) or (saved and not spec.heads):
+        config.refuse("modules_to_save", _ONLY_PLAIN)
+    heads = _head_parameters(model, spec.names, _matching(spec.heads, saved))
+    layers, targets = projections(model, spec.names), config.get("target_modules", None)
+    # A regular expression in `targets` is not run, as it could take any time. The file's tensors
+    # show what it matched.
     chosen = {name: x for name, x in layers.items() if _key(name, "A") in files.shapes}
-    if isinstance(targets, list) and not narrowed:
-        chosen = _matching(chosen, targets) | _matching(
-            projections(model, model._backbone), targets
-        )
-    shapes = {key: parameter.shape for key, parameter in carried.items()}
+    excludes = config.get("exclude_modules", None)
+    if (
+        isinstance(targets, list)
+        and config.get("layers_to_transform", None) is None
+        and not excludes
+    ):
+        backbone = projections(model, spec.names, spec.backbone)
+        chosen = _matching(chosen, targets) | _matching(backbone, targets)
+    shapes = {key: parameter.shape for key, parameter in heads.items()}
     for name, layer in chosen.items():
         outputs, inputs = layer.weight.shape
-        shapes |= {
-            _key(name, "A"): (settings.rank, inputs),
-            _key(name, "B"): (outputs, settings.rank),
-        }
-    check_shapes(shapes, files.shapes, f"The adapter in {source.name} doesn't fit its base model")
+        shapes[_key(name, "A")] = settings.rank, inputs
+        shapes[_key(name, "B")] = outputs, settings.rank
+    check_shapes(shapes, files.shapes, f"The adapter in {where} doesn't fit its base model")
     if not shapes:
-        raise ZeroPointError(f"The adapter in {source.name} has no weights.")
+        raise ZeroPointError(f"The adapter in {where} has no weights.")
     values = {key: files.read(key) for key in shapes}
     for layer in layers.values():
         layer.adapter = None
     with deferred_weights():
         lora.attach(model, chosen.values(), settings)
-    for key, parameter in (_parameters(layers) | carried).items():
+    for key, parameter in (_parameters(layers) | heads).items():
         parameter._assign(values[key], np.dtype(np.float32))
         parameter.requires_grad = True
 
 
-def write(model: Pretrained, folder: Path, base: Mapping[str, Any], dtype: np.dtype) -> None:
-    """Write the adapter. `base` has the keys of its config that say where the base model is."""
-    layers = projections(model)
-    heads = {name: x for name, x in model._heads().items() if x.parameters()[0].requires_grad}
+def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) -> None:
+    """Write the adapter, the heads that were trained with it, and where its base model is."""
+    layers, base = projections(model, spec.names), spec.provenance.address(spec.backbone)
+    heads = {name: x for name, x in spec.heads.items() if x.parameters()[0].requires_grad}
     adapted = {name: layer for name, layer in layers.items() if layer.adapter is not None}
-    is_whole = _matching(layers, _endings(adapted)).keys() == adapted.keys()
+    in_every_layer = _matching(layers, _endings(adapted)).keys() == adapted.keys()
     settings = next(iter(lora.adapters(model).values())).settings
     config = {
         "peft_type": "LORA",
-        "task_type": model._spec.task_type,
+        "task_type": spec.task_type,
         "r": settings.rank,
         "lora_alpha": settings.alpha,
         "lora_dropout": settings.dropout,
         "use_rslora": settings.rank_stabilized,
         "bias": "none",
-        "fan_in_fan_out": bool(model._spec.names.transposed),
-        "target_modules": _endings(adapted) if is_whole else list(adapted),
+        "fan_in_fan_out": bool(spec.names.transposed),
+        "target_modules": _endings(adapted) if in_every_layer else list(adapted),
         "modules_to_save": _endings(heads) or None,
+        BASE_KEY: base.name,
+        "revision": base.revision,
     }
-    write_json(folder / ADAPTER_CONFIG, config | dict(base))
-    trained = _parameters(layers) | _carried(model, heads)
+    notes = {
+        "subfolder": base.subfolder,
+        "num_slots": spec.config.get("num_slots"),
+        "fingerprint": base.fingerprint,
+        FORMAT_KEY: FORMAT,
+    }
+    write_json(folder / ADAPTER_CONFIG, config)
+    write_json(folder / ADAPTER_BASE, notes)
+    trained = _parameters(layers) | _head_parameters(model, spec.names, heads)
     tensors = {key: np.asarray(parameter.data, dtype) for key, parameter in trained.items()}
     write_tensors(folder, tensors, stem=_STEM, max_shard_size="1TB")  # PEFT reads no shards.
 
 
-def _saved_heads(model: Pretrained, config: Settings) -> dict[str, Module]:
-    saved = config.get("modules_to_save", [])
-    if not isinstance(saved, list) or (saved and not model._heads()):
-        config.refuse(
-            "modules_to_save", "ZeroPoint supports only plain LoRA. Merge this one with PEFT"
-        )
-    return _matching(model._heads(), saved)
-
-
-def _carried(model: Pretrained, heads: Mapping[str, Module]) -> dict[str, Parameter]:
+def _head_parameters(
+    model: Module, names: WeightNames, heads: Mapping[str, Module]
+) -> dict[str, Parameter]:
     """The parameters of these heads, by their keys in an adapter's file."""
-    names, beginnings = model._spec.names, tuple(f"{name}." for name in heads)
+    prefixes = tuple(f"{name}." for name in heads)
     stored = {names.stored(name): parameter for name, parameter in model.named_parameters()}
-    return {KEY_PREFIX + name: p for name, p in stored.items() if name.startswith(beginnings)}
+    return {KEY_PREFIX + name: p for name, p in stored.items() if name.startswith(prefixes)}
 
 
 def _key(layer: str, matrix: str) -> str:

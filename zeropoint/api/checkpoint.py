@@ -1,224 +1,271 @@
-"""A model from and to the files of a checkpoint."""
+"""Finding a checkpoint's files, accounting for what they say, and writing them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from zeropoint.api import adapters
-from zeropoint.api.provenance import Provenance
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.api.spec import CheckpointSpec
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.cards import Card, write_card
-from zeropoint.hub.layout import ADAPTER_BASE, BASE_KEY, CONFIG, FORMAT, FORMAT_KEY
+from zeropoint.hub.layout import (
+    ADAPTER_BASE,
+    ADAPTER_CONFIG,
+    BASE_KEY,
+    CONFIG,
+    FORMAT,
+    FORMAT_KEY,
+)
 from zeropoint.hub.source import Source, open_source
-from zeropoint.hub.tensors import TensorFiles, write_tensors
-from zeropoint.kernels.formats import DTYPES
+from zeropoint.hub.tensors import write_tensors
 from zeropoint.models import weights
-from zeropoint.nn import lora
+from zeropoint.nn import Module, lora
 from zeropoint.nn.parameter import deferred_weights
-from zeropoint.text.tokenizer_files import load_tokenizer
 
-if TYPE_CHECKING:
-    from zeropoint.api.pretrained import Pretrained
+Model = TypeVar("Model", bound=Module)
 
-Model = TypeVar("Model", bound="Pretrained")
-
-# Keys that describe the files a config came with, and so are wrong for the ones that we write.
-_STALE_KEYS = ("_name_or_path", "auto_map", "torch_dtype", "transformers_version")
+# Older configs hold these, and transformers uses them where there is no generation_config.json.
+GENERATION_KEYS = (
+    *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "temperature"),
+    *("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+    *("num_return_sequences", "remove_invalid_values"),
+)
+# Patterns for the keys of config.json that a network needn't read: they are handled elsewhere, or
+# change no result in transformers. Any other key that goes unread is named in a notice.
+_INERT_KEYS = (
+    *GENERATION_KEYS,
+    *(FORMAT_KEY, "architectures", "dtype", "torch_dtype", "tokenizer_class", "*_token_id"),
+    *("id2label", "label2id", "num_labels", "problem_type", "tie_word_embeddings"),
+    # Notes on where the file came from.
+    *("_*", "*_version", "name_or_path", "finetuning_task", "task_specific_params", "unsloth_*"),
+    *("is_llama_config", "transformers.js_config", "n_ctx", "n_special", "predict_special_tokens"),
+    # How transformers computes and returns the same numbers.
+    *("use_cache", "return_dict*", "output_*", "attn_implementation", "gradient_checkpointing"),
+    *("chunk_size_feed_forward", "pretraining_tp", "reorder_and_upcast_attn", "torchscript"),
+    # Heads that we don't load, and the old spelling of rope_type.
+    *("summary_*", "pooler_*", "directionality", "rope_*.type"),
+)
+# And those that are inert with just this value.
+_INERT_VALUES: dict[str, Any] = {
+    **dict.fromkeys(("use_sliding_window", "use_mrope", "rope_interleaved"), False),
+    **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
+    **{"is_causal": True, "is_decoder": False, "pruned_heads": {}},
+}
 
 
 @dataclass(frozen=True)
-class CheckpointSpec:
-    """How a model's checkpoint presents it."""
+class Checkpoint:
+    """What `from_pretrained` was given: a whole model, or an adapter with its base model."""
 
-    class_name: str  # in transformers
-    names: weights.WeightNames
-    task_type: str | None = "CAUSAL_LM"  # in PEFT
-    pipeline_tag: str = "text-generation"  # on the Hub
-    usage: str = "language_model"  # the template of the card's example
+    source: Source
+    base: Source  # where the config and the weights are; for a whole model, `source`
+    subfolder: str | None  # of `base`
+    config: Settings
+    adapter: Settings | None
+    notes: Settings  # the adapter's adapter_base.json
+    is_base_given: bool
+
+    def source_of(self, file: str) -> Source:
+        """Where to read `file`. An adapter's copy wins over its base model's."""
+        return self.source if self.source.has(file) else self.base
+
+    def set_num_slots(self, num_slots: int | None) -> None:
+        """Put the caller's number of slots in the config, or else the adapter's."""
+        num_slots = self.notes.get("num_slots", None) if num_slots is None else num_slots
+        if num_slots is not None:
+            if self.config.get("model_type") != "zeropoint":
+                self.config.refuse("model_type", 'num_slots is for models of type "zeropoint"')
+            self.config.values["num_slots"] = checks.integer("num_slots", num_slots)
+
+    def report_unused(self) -> None:
+        """Name the keys and files that go unused. Call this once a model has read the config."""
+        inert = inert_keys(self.config)
+        report_unread(self.config, inert)
+        if "custom_generate/" in self.base.files():
+            notice(f"ZeroPoint doesn't run custom_generate in {self.base.name}: text may differ.")
+        if self.base is self.source:
+            return
+        if self.base.has(ADAPTER_CONFIG):
+            notice(f"The base model, {self.base.name}, holds an adapter too, which is not applied.")
+        beside, ours = self.source.read_json(CONFIG) or {}, self.config.values
+        changed = {key: x for key, x in beside.items() if ours.get(key) not in (None, x)}
+        if keys := Settings(changed, "").unread(inert):
+            notice(
+                f"{CONFIG} in {self.source.name} differs from the base model's in {listing(keys)}. "
+                "The base model's is used, as in PEFT."
+            )
+
+    def check_base(self, fingerprint: str | None) -> bool:
+        """Whether the adapter was trained on these weights. Only a given base may have others."""
+        if not fingerprint or self.notes.get("fingerprint", fingerprint) == fingerprint:
+            return True
+        fact = (
+            f"The adapter in {self.source.name} was trained on other weights than {self.base.name}"
+        )
+        if not self.is_base_given:
+            raise ZeroPointError(
+                f"{fact} now has. Restore those, or name the model to apply it to with "
+                f"{checks.option('base')}."
+            )
+        notice(f"{fact} has. It is applied all the same.")
+        return False
 
 
-def read_config(source: Source) -> Settings:
-    """The config.json of a checkpoint that we can read."""
-    values = source.read_json(CONFIG)
-    if values is None:
+def find(
+    address: str | PathLike[str],
+    base: str | PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **access: Any,
+) -> Checkpoint:
+    """Open a repo or a folder, and read its configs. `access` has keywords of `open_source`."""
+    checks.instance("base", base, str | PathLike | None, "a repo id or a folder")
+    source = open_source(address, revision=revision, subfolder=subfolder, **access)
+    adapter = adapters.read_config(source)
+    values = source.read_json(ADAPTER_BASE) if adapter else None
+    notes = Settings(values or {}, f"{ADAPTER_BASE} in {source.name}")
+    if base is not None:
+        if adapter is None:
+            raise ZeroPointError(
+                f"{checks.option('base')} is for an adapter, and {source.name} has no "
+                f"{ADAPTER_CONFIG}."
+            )
+        whole, subfolder = open_source(base, **access), None
+    elif adapter is None or _is_folder_with_model(source):
+        whole = source
+    else:
+        subfolder = notes.get("subfolder", None)
+        whole = _open_base(adapter, subfolder, access)
+    config = _read_config(whole, is_base=adapter is not None)
+    return Checkpoint(source, whole, subfolder, config, adapter, notes, base is not None)
+
+
+def _is_folder_with_model(source: Source) -> bool:
+    """In transformers, such a folder is its adapter's base. A repo's adapter names its base."""
+    files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    return source.repo_id is None and source.has(CONFIG) and any(map(source.has, files))
+
+
+def _open_base(adapter: Settings, subfolder: str | None, access: dict[str, Any]) -> Source:
+    address, revision = adapter.get(BASE_KEY, ""), adapter.get("revision", None)
+    advice = f"Give the base model with {checks.option('base')}"
+    if not address or not all(isinstance(x, str | None) for x in (address, revision, subfolder)):
+        adapter.refuse(BASE_KEY, f"it must be a repo id or a folder. {advice}")
+    try:
+        return open_source(address, revision=revision, subfolder=subfolder, **access)
+    except ZeroPointError as error:
+        raise ZeroPointError(
+            f"Can't open the base model, {BASE_KEY} of {adapter.where}. {error} {advice} if it "
+            "is somewhere else."
+        ) from error
+
+
+def _read_config(source: Source, is_base: bool) -> Settings:
+    if (values := source.read_json(CONFIG)) is None:
         raise ZeroPointError(
             f"{source.name} holds no checkpoint: it has no {CONFIG}. Found there: "
             f"{source.contents()}. Check the name, the revision and the subfolder."
         )
     config = Settings(values, f"{CONFIG} in {source.name}")
     if config.get("quantization_config", None):
+        int8 = checks.option("dtype", "int8")
+        if is_base:
+            raise ZeroPointError(
+                f"The adapter's base model, {source.name}, was quantized by another library (it "
+                f"has a quantization_config), and ZeroPoint can't read that. Give the model that "
+                f"it was made from with {checks.option('base')}; {int8} saves memory."
+            )
         config.refuse(
-            "quantization_config",
-            'ZeroPoint quantises by itself: load the original with dtype="int8"',
+            "quantization_config", f"ZeroPoint quantizes by itself: load the original with {int8}"
         )
     return config
 
 
-def init_empty(kind: type[Model], config: Settings, dtype: str | None) -> Model:
+def inert_keys(config: Settings) -> list[str]:
+    """Patterns for the keys of this config.json that may go unread."""
+    values = config.values
+    inert = [*_INERT_KEYS, *(key for key, off in _INERT_VALUES.items() if values.get(key) == off)]
+    if values.get("use_sliding_window") is False:
+        inert += ["sliding_window", "max_window_layers"]
+    if isinstance(kinds := values.get("layer_types"), list):
+        inert += ["layer_types"] * all(kind == "full_attention" for kind in kinds)
+    return inert
+
+
+def report_unread(config: Settings, inert: Collection[str]) -> None:
+    """Name the keys of a file that nothing has read, but for those that match an `inert` glob."""
+    if keys := config.unread(inert):
+        notice(
+            f"Check the spelling of {listing((f'{key:.60}' for key in keys), most=20)} in "
+            f"{config.where}. ZeroPoint doesn't use {'these keys' if keys[1:] else 'this key'}, "
+            "so results may differ from those of a library that does."
+        )
+
+
+def init_empty(build: Callable[[Settings], Model], config: Settings, dtype: str | None) -> Model:
     """The model with no values in its weights. Given a `dtype`, check that they would fit."""
     try:
         with deferred_weights():
-            model = kind(config)
+            model = build(config)
     except MemoryError:
         raise ZeroPointError(f"{config.where} describes a model too large for memory.") from None
     if dtype is not None:
-        weights.require_room(model, weights.held_dtype(dtype, stored_dtype(model)), config.where)
+        held = weights.held_dtype(dtype, weights.stored_dtype(config.values))
+        weights.require_room(model, held, config.where)
     return model
 
 
-def stored_dtype(model: Pretrained) -> np.dtype:
-    """The dtype of the weights' file as the config states it, or else the narrowest possible."""
-    stated = model.config.get("dtype") or model.config.get("torch_dtype")
-    return weights.STORED_DTYPES.get(str(stated), DTYPES["bfloat16"])
-
-
-def load(
-    kind_of: Callable[[Settings], type[Model]],
-    address: str | PathLike[str],
-    revision: str | None,
-    subfolder: str | None,
-    access: Mapping[str, Any],
-    dtype: str,
-    num_slots: int | None,
-) -> Model:
-    """Load a model, or an adapter with its base, as the class that `kind_of` picks for its config.
-
-    `access` has keywords of `open_source`.
-    """
-    Settings({"dtype": dtype}, "The call").choice("dtype", ("auto", *DTYPES))
-    source = open_source(address, revision=revision, subfolder=subfolder, **access)
-    adapter, base, notes = find_base(source, access)
-    if adapter:
-        subfolder = notes.get("subfolder", None)
-        num_slots = notes.get("num_slots", None) if num_slots is None else num_slots
-    model = _load_whole(kind_of, base, source, dtype, num_slots)
-    model._provenance = Provenance(source, base)
-    model._provenance.stored_in(model._backbone, base, subfolder, dtype in ("auto", "float32"))
-    if adapter:
-        found = model._provenance.address(model._backbone).fingerprint
-        if found and notes.get("fingerprint", found) != found:
-            raise ZeroPointError(
-                f"The adapter in {source.name} was trained on other weights than {base.name} now "
-                f"has. Restore those, or delete its {ADAPTER_BASE} to apply it all the same."
-            )
-        adapters.load(model, source, adapter)
-    return model
-
-
-def find_base(
-    source: Source, access: Mapping[str, Any]
-) -> tuple[Settings | None, Source, Settings]:
-    """The config of the adapter in `source`, its base, and our notes on that.
-
-    A whole model has no such config, and is its own base.
-    """
-    adapter = adapters.read_config(source)
-    values = source.read_json(ADAPTER_BASE) if adapter else None
-    notes = Settings(values or {}, f"{ADAPTER_BASE} in {source.name}")
-    base = _open_base(adapter, notes.get("subfolder", None), access) if adapter else source
-    return adapter, base, notes
-
-
-def restore(model: Pretrained, source: Source) -> None:
-    """Give `model` the weights, or the adapter, of a checkpoint of its own."""
-    if adapter := adapters.read_config(source):
-        adapters.load(model, source, adapter)
-    else:
-        _load_weights(model, source, "float32")
-
-
-def _open_base(adapter: Settings, subfolder: str | None, access: Mapping[str, Any]) -> Source:
-    address, revision = adapter.get(BASE_KEY, ""), adapter.get("revision", None)
-    if not address or not all(isinstance(x, str | None) for x in (address, revision, subfolder)):
-        adapter.refuse(BASE_KEY, "it must be the repo id or folder of the adapter's base model")
-    try:
-        return open_source(address, revision=revision, subfolder=subfolder, **access)
-    except ZeroPointError as error:
-        raise ZeroPointError(
-            f"Can't open the base model, {BASE_KEY} of {adapter.where}. {error}"
-        ) from error
-
-
-def _load_whole(
-    kind_of: Callable[[Settings], type[Model]],
-    source: Source,
-    overlay: Source,
-    dtype: str,
-    num_slots: int | None,
-) -> Model:
-    """Whatever is wrong with the small files shows before the weights are downloaded.
-
-    The tokenizer and other small files of `overlay` win, where it has them.
-    """
-    config = read_config(source)
-    if num_slots is not None:
-        if config.get("model_type") != "zeropoint":
-            config.refuse("model_type", 'num_slots is for models of type "zeropoint"')
-        config.values["num_slots"] = Settings({"num_slots": num_slots}, "The call").integer(
-            "num_slots"
-        )
-    model = init_empty(kind_of(config), config, dtype)
-    model.tokenizer = load_tokenizer(overlay if overlay.has("tokenizer.json") else source)
-    model._read_extras(source, overlay)
-    _load_weights(model, source, dtype)
-    return model
-
-
-def _load_weights(model: Pretrained, source: Source, dtype: str) -> None:
-    files = TensorFiles(source)
-    found = model._match_weights(files, source.name)
-    weights.load_weights(model, files, found, model._spec.names, dtype, source.name)
+def stored_dtype(model: Any) -> Any:
+    """Until conversion/ uses `weights.stored_dtype`."""
+    return weights.stored_dtype(model.config)
 
 
 def write(
-    model: Pretrained,
+    model: Module,
+    spec: CheckpointSpec,
     staging: Path,
     folder: str | PathLike[str],
     dtype: str | None = None,
     max_shard_size: str | int = "5GB",
 ) -> None:
     """Write into `staging` the checkpoint that is to become `folder`."""
-    Settings({"dtype": dtype}, "The call").choice("dtype", weights.STORED_DTYPES, "float32")
-    form, provenance = model._spec, model._provenance
+    if dtype is not None:
+        dtype = checks.choice("dtype", dtype, {name: name for name in weights.STORED_DTYPES})
+    facts = spec.provenance.card_facts(model)
+    base_model, is_exact = facts.base_model, not dtype or weights.exact_dtype(model, dtype) == dtype
     if has_adapter := bool(lora.adapters(model)):
-        stored = weights.STORED_DTYPES[dtype or "float32"]
-        base = provenance.address(model._backbone)
-        adapters.write(model, staging, {BASE_KEY: base.name, "revision": base.revision}, stored)
-        notes = {"subfolder": base.subfolder, "num_slots": model.config.get("num_slots")}
-        write_json(
-            staging / ADAPTER_BASE, notes | {"fingerprint": base.fingerprint, FORMAT_KEY: FORMAT}
-        )
+        adapters.write(model, spec, staging, weights.STORED_DTYPES[dtype or "float32"])
+        base = spec.provenance.address(spec.backbone)
+        base_model = base.name if base.revision else None  # A folder has no revision.
     else:
-        dtype = dtype or weights.exact_dtype(model, stored_dtype(model).name)
-        tensors = weights.stored_weights(model, form.names, dtype)
+        dtype = dtype or weights.exact_dtype(model, weights.stored_dtype(spec.config).name)
+        tensors = weights.stored_weights(model, spec.names, dtype)
         write_tensors(staging, tensors, max_shard_size=max_shard_size)
-        write_json(staging / CONFIG, config_to_write(model, dtype))
-    model._write_extras(staging)
-    if model.tokenizer is not None:
-        model.tokenizer.save(staging)
+        write_json(staging / CONFIG, spec.stored_config(dtype) | {FORMAT_KEY: FORMAT})
+    for name, values in spec.files.items():
+        (staging / name).parent.mkdir(exist_ok=True)
+        write_json(staging / name, values)
+    if spec.tokenizer is not None:
+        spec.tokenizer.save(staging)
     card = Card(
-        architecture=model.config["model_type"],
+        architecture=spec.config["model_type"],
         parameters=sum(parameter.size for parameter in model.parameters()),
-        base_model=provenance.base.repo_id if provenance.base else None,
-        license=provenance.license,
+        base_model=base_model,
+        license=facts.license,
         adapter=has_adapter,
-        training=provenance.training,
-        evaluation=provenance.evaluation,
-        pipeline_tag=form.pipeline_tag,
-        usage=form.usage,
+        training=facts.training,
+        changed_since=facts.changed_since,
+        evaluation=facts.evaluation if is_exact else {},
+        pipeline_tag=spec.pipeline_tag,
+        usage=spec.usage,
     )
     write_card(staging, card, existing=folder)
-
-
-def config_to_write(model: Pretrained, dtype: str) -> dict[str, Any]:
-    """The config.json for weights stored as `dtype`."""
-    config = {key: value for key, value in model.config.items() if key not in _STALE_KEYS}
-    ours = {"architectures": [model._spec.class_name], "dtype": dtype, FORMAT_KEY: FORMAT}
-    return config | ours

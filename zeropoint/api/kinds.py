@@ -1,37 +1,28 @@
 """The kinds of pretrained model, and what to say when one is taken for the other."""
 
-from __future__ import annotations
-
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.models.architectures import model_types
 
-if TYPE_CHECKING:
-    from zeropoint.api.pretrained import Pretrained
-
 
 @dataclass(frozen=True)
 class Kind:
     class_name: str
-    module: str
     description: str
     uses: str
 
 
 DECODER = Kind(
     "ZeroPoint",
-    "language_model",
     "a language model, which writes text and has no embeddings, masks or labels",
     "generate or chat, or `zeropoint generate`",
 )
 ENCODER = Kind(
     "Bert",
-    "bert",
     "a BERT encoder, which reads text and can't write any",
     "fill_mask, embed or classify, or `zeropoint embed`",
 )
@@ -40,12 +31,6 @@ ENCODER = Kind(
 def kind_of(config: Settings) -> Kind:
     """The kind that a config's `model_type` belongs to."""
     return ENCODER if config.choice("model_type", [*model_types(), "bert"]) == "bert" else DECODER
-
-
-def class_of(config: Settings) -> type[Pretrained]:
-    """The class that runs a config. Only that one is imported."""
-    kind = kind_of(config)
-    return getattr(importlib.import_module(f"{__package__}.{kind.module}"), kind.class_name)
 
 
 def require_kind(config: Settings, wanted: Kind) -> None:

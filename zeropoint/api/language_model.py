@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeropoint import functional as F
-from zeropoint.api.checkpoint import CheckpointSpec
+from zeropoint.api.checkpoint import GENERATION_KEYS, Checkpoint
 from zeropoint.api.kinds import DECODER, require_kind, wrong_kind
 from zeropoint.api.pretrained import Pretrained
+from zeropoint.api.spec import CheckpointSpec
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
-from zeropoint.base.settings import Settings, write_json
+from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
-from zeropoint.functional.checks import as_indices, shape_error
-from zeropoint.functional.losses import IGNORED, LOGITS_AT_ONCE
-from zeropoint.hub.source import Source
+from zeropoint.functional.checks import as_indices
+from zeropoint.functional.losses import LOGITS_AT_ONCE
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.inference.generation import PREFILL_CHUNK, Generation
 from zeropoint.inference.sampling import Keywords, Options
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.models.architectures import find_architecture
 from zeropoint.models.cache import Cache
-from zeropoint.models.decoder import Decoder, as_batch
+from zeropoint.models.decoder import Decoder
 from zeropoint.models.weights import fold_tied
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
@@ -36,7 +34,6 @@ from zeropoint.nn.parameter import deferred_weights
 from zeropoint.text.batching import padded
 
 if TYPE_CHECKING:
-    from zeropoint.data import Data
     from zeropoint.training.config import TrainConfig
     from zeropoint.training.objectives.next_token import NextToken
 
@@ -58,7 +55,7 @@ class ZeroPoint(Pretrained):
     def __init__(self, config: Settings) -> None:
         require_kind(config, DECODER)
         self._architecture = find_architecture(config)
-        config = Settings({**self._architecture.defaults, **config.values}, config.where)
+        config.set_defaults(self._architecture.defaults)
         super().__init__(config)
         self.generation_config: dict[str, Any] = {}
         self.model: Decoder = self._architecture.build(config)
@@ -80,19 +77,25 @@ class ZeroPoint(Pretrained):
     @property
     def _spec(self) -> CheckpointSpec:
         chats = self.tokenizer is not None and self.tokenizer.chat_template is not None
-        usage = "chat" if chats else "language_model"
-        return CheckpointSpec(self._architecture.class_name, self._architecture.names, usage=usage)
+        return CheckpointSpec(
+            self._architecture.class_name,
+            self.config,
+            self._architecture.names,
+            self._provenance,
+            self.tokenizer,
+            backbone=self,
+            files={GENERATION_CONFIG: self.generation_config} if self.generation_config else {},
+            usage="chat" if chats else "language_model",
+        )
 
-    def _read_extras(self, source: Source, overlay: Source) -> None:
-        source = overlay if overlay.has(GENERATION_CONFIG) else source
-        self.generation_config = config = source.read_json(GENERATION_CONFIG) or {}
+    def _read_extras(self, found: Checkpoint) -> None:
+        source = found.source_of(GENERATION_CONFIG)
+        if (config := source.read_json(GENERATION_CONFIG)) is None:
+            config = {k: self.config[k] for k in GENERATION_KEYS if self.config.get(k) is not None}
+        self.generation_config = config
         unused = [key for key, off in _UNUSED_OPTIONS.items() if config.get(key) not in (None, off)]
         if unused:
             notice(f"{source.name} asks for {listing(unused)}, which ZeroPoint's generation lacks.")
-
-    def _write_extras(self, folder: Path) -> None:
-        if self.generation_config:
-            write_json(folder / GENERATION_CONFIG, self.generation_config)
 
     def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
         names = self._architecture.names
@@ -104,12 +107,10 @@ class ZeroPoint(Pretrained):
                 self.lm_head = Linear(width, vocab_size, bias=False).eval()
         return found
 
-    def _task(self, data: Data, val_data: Data | None, given: TrainConfig) -> NextToken:
-        from zeropoint.training.objectives.next_token import (
-            NextToken,  # Generation needn't wait for this.
-        )
+    def _objective(self, given: TrainConfig) -> NextToken:
+        from zeropoint.training.objectives.next_token import NextToken  # Generation needn't wait.
 
-        return NextToken(self, data, val_data)
+        return NextToken(self, self._require_tokenizer(), next(iter(self._end_tokens()), None))
 
     # Logits and losses
 
@@ -139,19 +140,9 @@ class ZeroPoint(Pretrained):
 
         Labels line up with the ids. Padding and labels of -100 are left out.
         """
-        ids, real = as_batch(ids, attention_mask)
-        labels = ids if labels is None else np.asarray(labels)
-        if labels.shape != ids.shape:
-            raise shape_error("loss", ids=ids, labels=labels)
-        # A token's target is the label of the next real token in its row.
-        rows, columns = np.nonzero(real)
-        followed = rows[:-1] == rows[1:]
-        targets = np.full(ids.shape, IGNORED)
-        following = labels[rows[1:][followed], columns[1:][followed]]
-        following = as_indices(following, len(self.lm_head.weight), "Labels", IGNORED)
-        targets[rows[:-1][followed], columns[:-1][followed]] = following
-        with using_threads():
-            return F.linear_cross_entropy(self.model(ids, real), self.lm_head.weight, targets)
+        from zeropoint.training.objectives.next_token import next_token_loss
+
+        return next_token_loss(self, ids, labels, attention_mask)
 
     def score(self, text: str) -> np.ndarray:
         """The log-probability of each token of `text` after the first."""

@@ -1,25 +1,25 @@
 """New models to train from scratch: sizes that suit a CPU, and the settings that go with them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from zeropoint.api import checkpoint
 from zeropoint.api.language_model import ZeroPoint
-from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.base.notices import notice
+from zeropoint.api.task import ModelTask
+from zeropoint.base.checks import option
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.settings import Settings
 from zeropoint.data import Columns, Data, read_texts
+from zeropoint.data.files import select_data
 from zeropoint.hub.source import open_source
 from zeropoint.text.new_tokenizer import train_tokenizer
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.text.tokenizer_files import load_tokenizer
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.next_token import NextToken
 
 # A "transformer" is a plain Llama, so that transformers loads it too.
 MODEL_TYPES = {"zeropoint": "zeropoint", "transformer": "llama"}
-# Keys that a model reads, beside those in its architecture's defaults and example.
-_OTHER_KEYS = ("rope_theta", "rope_parameters", "rope_scaling", "attention_bias", "mlp_bias")
-_OTHER_SLOT_KEYS = ("slot_horizon", "qkv_bias", "head_norms", "copy_init")
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Preset:
     tokenizer: str
     recipe: TrainConfig
 
-    def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> NextToken:
+    def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> ModelTask:
         """Training `model` on `data`, with this preset's settings as the defaults."""
-        return NextToken(model, data, val_data, self.recipe)
+        return replace(model._task(data, val_data, self.recipe), preset=self.recipe)
 
 
 PRESETS = {
@@ -59,7 +59,9 @@ def python_manual() -> list[str]:
     try:
         from pydoc_data.topics import topics
     except ImportError:
-        raise ZeroPointError("This Python came without its manual. Give --data.") from None
+        raise ZeroPointError(
+            f"This Python came without its manual. Give {option('data')}."
+        ) from None
     return list(dict.fromkeys(topics.values()))  # Some topics have two names.
 
 
@@ -67,9 +69,12 @@ def find_tokenizer(name: str, vocab_size: int | None, data: Data, recipe: TrainC
     """A "char" or "bpe" tokenizer trained on `data`, or else that of the model `name`."""
     if name in ("char", "bpe"):
         columns = Columns(recipe.text_column, recipe.prompt_column, recipe.completion_column)
-        return train_tokenizer(read_texts(data, columns), name, vocab_size)
+        texts = read_texts(select_data(data, "train", recipe.encoding), columns)
+        return train_tokenizer(texts, name, vocab_size)
     if vocab_size is not None:
-        raise ZeroPointError(f"--vocab-size is for a new tokenizer, and that of {name} is made.")
+        raise ZeroPointError(
+            f"{option('vocab_size')} is for a new tokenizer, and {name} has its own."
+        )
     if (tokenizer := load_tokenizer(open_source(name))) is None:
         raise ZeroPointError(f"{name} has no tokenizer. Give char, bpe or a model that has one.")
     return tokenizer
@@ -97,10 +102,8 @@ def new_model(
         raise ZeroPointError(
             f"The config's vocab_size is below the tokenizer's {tokenizer.vocab_size}. Omit it."
         )
-    known = {*model._architecture.defaults, *model._architecture.example, *_OTHER_KEYS}
-    known.update(["model_type"], _OTHER_SLOT_KEYS if model_type == "zeropoint" else ())
-    if strange := sorted(changes.keys() - known):
-        notice(f"Check the spelling of {listing(strange)} in the config: it may change nothing.")
+    checkpoint.init_empty(ZeroPoint, settings := Settings(config, "the config"), None)
+    checkpoint.report_unread(settings, checkpoint.inert_keys(settings))
     # Greedy text from so small a model goes round in circles.
     model.generation_config = {"do_sample": True, "temperature": 0.8, "top_k": 50}
     return model

@@ -3,41 +3,61 @@
 from __future__ import annotations
 
 import copy
-import tempfile
+import functools
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from zeropoint.api import adapters, checkpoint
+from zeropoint.api.checkpoint import Checkpoint
 from zeropoint.api.provenance import Provenance
-from zeropoint.base.errors import ZeroPointError
-from zeropoint.base.notices import notice
+from zeropoint.api.spec import CheckpointSpec
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.settings import Settings
 from zeropoint.distributed import world
-from zeropoint.hub.folders import staged
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorFiles
+from zeropoint.kernels.formats import DTYPES
+from zeropoint.models import weights
 from zeropoint.nn import Module, lora, seeded
 from zeropoint.optim import Optimizer, Updater
 from zeropoint.text.tokenizer import Tokenizer
-from zeropoint.training.state import write_state
+from zeropoint.text.tokenizer_files import load_tokenizer
+from zeropoint.training.saving import Snapshot
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
-    from zeropoint.data import Data
-    from zeropoint.models.decoder import Decoder
-    from zeropoint.models.encoder import Encoder
+    from zeropoint.api.task import ModelTask
+    from zeropoint.data import Data, Examples
     from zeropoint.training.config import TrainConfig
-    from zeropoint.training.objectives.task import ModelTask
+    from zeropoint.training.objectives.base import TrainingObjective
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _names_unknown_keywords(function: Function) -> Function:
+    """Answer a keyword of another library, such as `torch_dtype`, with a list of ours."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        if unknown := sorted(keywords.keys() - known):
+            ours = ", ".join(name for name, x in known.items() if x.kind == x.KEYWORD_ONLY)
+            raise ZeroPointError(
+                f"{function.__name__} has no keyword {listing(unknown)}. It has {ours}."
+            )
+        return function(*arguments, **keywords)
+
+    return cast(Function, checked)
 
 
 class Pretrained(Module, ABC):
     """A model that is built from `config`, a dict with the keys of config.json."""
-
-    model: Decoder | Encoder  # from ids to hidden states
 
     def __init__(self, config: Settings) -> None:
         self.config = config.values
@@ -48,30 +68,17 @@ class Pretrained(Module, ABC):
 
     @property
     @abstractmethod
-    def _spec(self) -> checkpoint.CheckpointSpec:
-        """What other software calls this model and its weights."""
-
-    @property
-    @abstractmethod
     def context(self) -> int | None:
         """The most tokens that a sequence may have, or None if there is no limit."""
 
     @property
-    def _backbone(self) -> Module:
-        """The part that an adapter leaves to its base model."""
-        return self
-
-    def _heads(self) -> dict[str, Module]:
-        """The parts that an adapter trains whole and carries, by their names in a checkpoint."""
-        return {}
+    @abstractmethod
+    def _spec(self) -> CheckpointSpec:
+        """What a checkpoint needs to know of the model as it is now."""
 
     @abstractmethod
-    def _read_extras(self, source: Source, overlay: Source) -> None:
-        """Read the small files besides config and tokenizer. Those of `overlay` win."""
-
-    @abstractmethod
-    def _write_extras(self, folder: Path) -> None:
-        """Write the files that `_read_extras` reads."""
+    def _read_extras(self, found: Checkpoint) -> None:
+        """Read the small files besides the config and the tokenizer."""
 
     @abstractmethod
     def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
@@ -81,12 +88,16 @@ class Pretrained(Module, ABC):
         """Take on the heads that an adapter was made for."""
 
     @abstractmethod
-    def _task(self, data: Data, val_data: Data | None, given: TrainConfig) -> ModelTask:
-        """What it means for this model to learn from `data`."""
+    def _objective(self, given: TrainConfig) -> TrainingObjective:
+        """What this model learns from data, with these settings."""
 
-    # Making, saving and publishing
+    def _keep_chat_format(self, examples: Examples) -> None:
+        """Before training on `examples`, take on the format of their conversations."""
+
+    # Loading
 
     @classmethod
+    @_names_unknown_keywords
     def from_pretrained(
         cls,
         source: str | PathLike[str],
@@ -98,33 +109,70 @@ class Pretrained(Module, ABC):
         cache_dir: str | PathLike[str] | None = None,
         local_files_only: bool = False,
         num_slots: int | None = None,
+        base: str | PathLike[str] | None = None,
     ) -> Self:
         """Load a model or a PEFT adapter from a Hub repo or a folder, with its tokenizer.
 
         `dtype` is how weights are held: "auto", "float32", "bfloat16" or "int8". Arithmetic is
-        always float32. `num_slots` resizes the memory of a slot model.
+        always float32. `num_slots` resizes the memory of a slot model. `base` is a repo or a
+        folder to apply an adapter to, in place of the model that the adapter names.
         """
         access = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        return checkpoint.load(lambda _: cls, source, revision, subfolder, access, dtype, num_slots)
+        found = checkpoint.find(source, base, revision=revision, subfolder=subfolder, **access)
+        return cls._load(found, dtype, num_slots)
+
+    @classmethod
+    def _load(cls, found: Checkpoint, dtype: str, num_slots: int | None) -> Self:
+        """The small files are read first, so that a fault in them shows before a long download."""
+        dtype = checks.choice("dtype", dtype, {name: name for name in ("auto", *DTYPES)})
+        found.set_num_slots(num_slots)
+        model = checkpoint.init_empty(cls, found.config, dtype)
+        found.report_unused()
+        model.tokenizer = load_tokenizer(found.source_of("tokenizer.json"))
+        model._read_extras(found)
+        adapter_files = found.adapter and adapters.open_weights(found.source)
+        model._load_weights(found.base, dtype)
+        is_exact, backbone = dtype in ("auto", "float32"), model._spec.backbone
+        model._provenance = provenance = Provenance(found.source, found.base)
+        provenance.stored_in(backbone, found.base, found.subfolder, is_exact)
+        if found.adapter and adapter_files:
+            is_exact &= found.check_base(provenance.address(backbone).fingerprint)
+            model._load_adapter(found.source, found.adapter, adapter_files)
+        provenance.described_by_card(model, is_exact and num_slots is None)
+        return model
+
+    def _load_weights(self, source: Source, dtype: str) -> None:
+        files = TensorFiles(source)
+        found = self._match_weights(files, source.name)
+        weights.load_weights(self, files, found, self._spec.names, dtype, source.name)
+
+    def _load_adapter(self, source: Source, config: Settings, files: TensorFiles) -> None:
+        self._match_adapter(source, config, files)
+        adapters.load(self, self._spec, config, files, source.name)
+
+    def _restore(self, source: Source) -> None:
+        """Take the weights, or the adapter, from a checkpoint of this model's run."""
+        if config := adapters.read_config(source):
+            self._load_adapter(source, config, adapters.open_weights(source))
+        else:
+            self._load_weights(source, "float32")
 
     @classmethod
     def from_config(
         cls, config: Mapping[str, Any], *, tokenizer: Tokenizer | None = None, seed: int = 0
     ) -> Self:
         """A model with random weights, from a dict with the keys of config.json."""
-        if not isinstance(config, Mapping):
-            raise ZeroPointError(f"The config must be a dict, not {type(config).__name__}.")
+        checks.instance("The config", config, Mapping, "a dict")
         settings = Settings(copy.deepcopy(dict(config)), "The config")
         checkpoint.init_empty(cls, settings, "float32")
-        if not isinstance(tokenizer, Tokenizer | None):
-            raise ZeroPointError(
-                "The tokenizer must be another model's `.tokenizer`, or one from train_tokenizer, "
-                f"not {type(tokenizer).__name__}."
-            )
+        wanted = "another model's `.tokenizer`, or one from train_tokenizer"
+        checks.instance("The tokenizer", tokenizer, Tokenizer | None, wanted)
         with seeded(seed):
             model = cls(settings)
         model.tokenizer = tokenizer
         return model
+
+    # Saving and publishing
 
     def save_pretrained(
         self,
@@ -138,15 +186,8 @@ class Pretrained(Module, ABC):
 
         A model with an adapter saves only that.
         """
-
-        def save() -> None:
-            with staged(folder) as staging:
-                self._write(staging, folder, optimizer, dtype, max_shard_size)
-            if not lora.adapters(self):
-                exact = dtype in (None, "float32")
-                self._provenance.stored_in(self._backbone, open_source(Path(folder)), exact=exact)
-
-        world().on_rank_0("saving", save)
+        self._snapshot(optimizer, dtype=dtype, max_shard_size=max_shard_size).save(folder)
+        self._saved_in(folder, is_exact=dtype in (None, "float32"))
 
     def push_to_hub(
         self,
@@ -164,36 +205,25 @@ class Pretrained(Module, ABC):
 
         Files in the repo that ZeroPoint did not write are replaced only with `overwrite`.
         """
-        from zeropoint.hub.push import push_folder  # The Hub's client is slow to import.
+        return self._snapshot(optimizer).push(
+            repo_id,
+            private=private,
+            revision=revision,
+            create_pr=create_pr,
+            commit_message=commit_message,
+            token=token,
+            overwrite=overwrite,
+        )
 
-        def push() -> CommitInfo:
-            with tempfile.TemporaryDirectory() as folder:
-                with staged(folder) as staging:
-                    self._write(staging, folder, optimizer)
-                return push_folder(
-                    folder,
-                    repo_id,
-                    with_optimizer=optimizer is not None,
-                    private=private,
-                    revision=revision,
-                    create_pr=create_pr,
-                    commit_message=commit_message,
-                    token=token,
-                    overwrite=overwrite,
-                )
+    def _snapshot(self, optimizer: Optimizer | Updater | None, **options: Any) -> Snapshot:
+        write = functools.partial(checkpoint.write, self, self._spec, **options)
+        return Snapshot(self, write, optimizer)
 
-        return world().on_rank_0("pushing", push)
-
-    def _write(
-        self,
-        staging: Path,
-        folder: str | PathLike[str],
-        optimizer: Optimizer | Updater | None,
-        *options: Any,
-    ) -> None:
-        checkpoint.write(self, staging, folder, *options)
-        if optimizer is not None:
-            write_state(staging, self, optimizer)
+    def _saved_in(self, folder: str | PathLike[str], is_exact: bool = True) -> None:
+        """Note that `folder` can be the base of an adapter that is added later."""
+        if world().rank == 0 and not lora.adapters(self):
+            source = open_source(Path(folder))
+            self._provenance.stored_in(self._spec.backbone, source, is_exact=is_exact)
 
     # Training
 
@@ -213,22 +243,25 @@ class Pretrained(Module, ABC):
 
         The keywords are the flags of `zeropoint finetune`, such as `lora`, `steps` and `lr`.
         """
-        from zeropoint.training.config import TrainConfig
-        from zeropoint.training.output import Output  # Inference needn't wait for these.
-        from zeropoint.training.run import run_training
+        from zeropoint.training.config import TrainConfig  # Inference needn't wait for these.
+        from zeropoint.training.finetune import Output, finetune
 
-        recipe = TrainConfig.checked(settings, "The run")
+        given = TrainConfig.checked(settings, "The run")
         output = Output(out, resume, overwrite, push, private)
-        history = run_training(self._task(data, val_data, recipe), recipe, output)
-        if out is not None and world().rank == 0 and not lora.adapters(self):
-            self._provenance.stored_in(self._backbone, open_source(Path(out)))
+        history = finetune(self._task(data, val_data, given), given, output)
+        if out is not None and not settings.get("dry_run"):
+            self._saved_in(out)
         return history
+
+    def _task(self, data: Data, val_data: Data | None, given: TrainConfig) -> ModelTask:
+        from zeropoint.api.task import ModelTask
+
+        hooks = (lambda: self._spec, self._restore, self._keep_chat_format)
+        return ModelTask(self, *hooks, self._objective(given), data, val_data)
 
     def _evaluate(self, data: Data, given: TrainConfig) -> dict[str, float]:
         """How well the model does on `data`, by the measures of its objective."""
-        from zeropoint.training.objectives.task import score_data
-
-        return score_data(self, data, given)
+        return self._task(data, None, given).score(given)
 
     def add_adapter(
         self,
@@ -243,16 +276,13 @@ class Pretrained(Module, ABC):
 
         The change is scaled by `alpha / rank`, which is 2 by default.
         """
-        options = Settings({"rank": rank, "alpha": alpha, "dropout": dropout}, "The call")
-        adapters.add(self, options, targets, seed)
+        adapters.add(
+            self, self._spec, rank, alpha=alpha, dropout=dropout, targets=targets, seed=seed
+        )
 
     def merge_adapter(self) -> None:
         """Fold the adapter into the weights, so that the model saves whole and decodes faster."""
-        if not lora.adapters(self):
-            raise ZeroPointError("This model has no adapter to merge.")
-        if any(parameter.dtype == "int8" for parameter in self.parameters()):
-            notice("The merged weights keep int8's rounding. Load with dtype auto to avoid that.")
-        lora.merge(self)
+        adapters.merge(self, self._spec)
 
     def _require_tokenizer(self) -> Tokenizer:
         """The tokenizer, or an error that says why there is none."""

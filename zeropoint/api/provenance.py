@@ -1,16 +1,16 @@
 """Where a model's weights came from, for its card and for the adapters made on it."""
 
-import functools
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.hub.cards import read_license
+from zeropoint.hub.cards import CardFacts, read_card
 from zeropoint.hub.source import Source
 from zeropoint.kernels.formats import Int8Matrix
 from zeropoint.nn import Module
@@ -31,15 +31,57 @@ class Provenance:
     base: Source | None = None  # the same, or if that is an adapter, its base model
     training: Mapping[str, Any] = field(default_factory=dict)  # the latest run's settings
     evaluation: Mapping[str, float] = field(default_factory=dict)  # and its latest results
+    _described: str | None = None  # the fingerprint of the weights that those two are true of
+    _inherited: tuple[str, ...] = ()  # the fields of the loaded card that stand in for them
+    _cards: dict[str, CardFacts] = field(default_factory=dict)  # by the name of their source
     _addresses: dict[str, Address] = field(default_factory=dict)  # by the fingerprint as held
 
-    @functools.cached_property
-    def license(self) -> str | None:
-        """That of the base model. Its card is fetched only when one of ours is written."""
-        return read_license(self.base) if self.base else None
+    def describe(
+        self, model: Module, training: Mapping[str, Any], evaluation: Mapping[str, float]
+    ) -> None:
+        """Note the run that gave `model` the weights that it has now, and their results."""
+        self.training, self.evaluation, self._inherited = training, evaluation, ()
+        self._described = fingerprint(model, with_adapters=True)
+
+    def described_by_card(self, model: Module, is_exact: bool) -> None:
+        """Note that the loaded card describes `model`. Its results hold only if `is_exact`."""
+        self.describe(model, {}, {})
+        self._inherited = ("training", "changed_since", *["evaluation"] * is_exact)
+        # A folder may be saved over. A repo's card is downloaded only when one of ours is written.
+        for source in (self.loaded, self.base):
+            if source and not source.repo_id:
+                self._card_of(source)
+
+    @contextmanager
+    def same_function(self, model: Module) -> Iterator[None]:
+        """Wrap a change to the weights that leaves what `model` computes, such as a merge."""
+        was_current = self._described == fingerprint(model, with_adapters=True)
+        yield
+        if was_current:
+            self._described = fingerprint(model, with_adapters=True)
+
+    def card_facts(self, model: Module) -> CardFacts:
+        """What a card can truly say of the weights that `model` has now."""
+        base = self._card_of(self.base)
+        facts = CardFacts(
+            license=base.license,
+            base_model=(self.base and self.base.repo_id) or base.base_model,
+            training=self.training,
+            evaluation=self.evaluation,
+        )
+        inherited = {name: getattr(self._card_of(self.loaded), name) for name in self._inherited}
+        facts = replace(facts, **inherited)
+        if self._described not in (None, fingerprint(model, with_adapters=True)):
+            return replace(facts, changed_since=True, evaluation={})
+        return facts
+
+    def _card_of(self, source: Source | None) -> CardFacts:
+        if source and source.name not in self._cards:
+            self._cards[source.name] = read_card(source)
+        return self._cards[source.name] if source else CardFacts()
 
     def stored_in(
-        self, model: Module, source: Source, subfolder: str | None = None, exact: bool = True
+        self, model: Module, source: Source, subfolder: str | None = None, is_exact: bool = True
     ) -> None:
         """Note that `source` holds the weights that `model` has now, unless a repo is known to."""
         known = self._addresses.get(held := fingerprint(model))
@@ -47,7 +89,7 @@ class Provenance:
             name = source.repo_id or str(Path(source.name).resolve())
             subfolder = subfolder if source.repo_id else None  # A folder's name includes it.
             self._addresses = {
-                held: Address(name, source.commit, subfolder, held if exact else None)
+                held: Address(name, source.commit, subfolder, held if is_exact else None)
             }
 
     def address(self, model: Module) -> Address:
@@ -61,11 +103,11 @@ class Provenance:
         return address
 
 
-def fingerprint(model: Module) -> str:
-    """A quick hash of the weights but for adapters. It reads one row of each, and one column."""
+def fingerprint(model: Module, with_adapters: bool = False) -> str:
+    """A quick hash of the weights. It reads one row of each, and one column."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
-        if ".adapter." not in name:
+        if with_adapters or ".adapter." not in name:
             data = parameter.data
             data = data.values if isinstance(data, Int8Matrix) else data
             for sample in (data[0], data[:, 0]) if data.ndim > 1 else (data,):

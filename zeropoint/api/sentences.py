@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from zeropoint.api.checkpoint import report_unread
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
-from zeropoint.base.settings import Settings, parse_json, write_json
+from zeropoint.base.settings import Settings, parse_json
 from zeropoint.hub.layout import POOLING_FOLDER
 from zeropoint.hub.source import Source
 
@@ -20,6 +19,14 @@ MODULES = "modules.json"
 _POOLING = f"{POOLING_FOLDER}/config.json"
 _TEXT = "sentence_bert_config.json"
 _GENERAL = "config_sentence_transformers.json"
+_TOKENIZER = "tokenizer_config.json"
+
+# Keys of those files that don't change what sentence-transformers' `encode` returns.
+_INERT_KEYS = (
+    *("__version__", "similarity_fn_name", "prompts.*", "include_prompt", "unpad_inputs"),
+    *("*embedding_dimension", "pooling_mode_*", "query_length", "document_length"),
+)
+_TEXT_OUTPUT = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 # Each takes a text's states, (tokens, width). Several are joined in this order.
 _POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -49,6 +56,7 @@ class Pooling:
     max_length: int | None = None
     lowercase: bool = False
     prompt: str = ""
+    truncate_dim: int | None = None
 
     def prepared(self, text: str) -> str:
         """The text to tokenize."""
@@ -62,27 +70,40 @@ class Pooling:
         vectors = np.array(pooled, np.float32).reshape(len(texts), -1)
         if self.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+        return vectors[:, : self.truncate_dim]
 
 
 class SentenceFiles:
-    """The files of `source`, kept so that they can be saved again.
+    """The pooling that `source` asks for, and its `files`, which are kept to be saved again.
 
-    Only `pooling` refuses a setting, as a model that can't embed may still classify.
+    A setting that can't be honoured is an error only in `pooling`, as the model may still classify.
     """
 
     def __init__(self, source: Source | None = None) -> None:
-        self._where = source.name if source else ""
-        self._modules = _read_modules(source) if source else []
-        self._files: dict[str, dict[str, Any]] = {}
-        if source is None or not self._modules:
+        self.files: dict[str, Any] = {}
+        self._pooling, self._fault = Pooling(), ""
+        if source is None:
             return
+        if modules := _read_modules(source):
+            self._keep_files(source, modules)
+        try:
+            self._pooling = self._read_pooling(source, [_kind(module) for module in modules])
+        except ZeroPointError as error:
+            self._fault = str(error)
+
+    def pooling(self) -> Pooling:
+        if self._fault:
+            raise ZeroPointError(self._fault)
+        return self._pooling
+
+    def _keep_files(self, source: Source, modules: list[dict[str, Any]]) -> None:
+        self.files[MODULES] = modules
         for name in (_TEXT, _GENERAL):
             if (values := source.read_json(name)) is not None:
-                self._files[name] = values
-        for module in self._modules:
+                self.files[name] = values
+        for module in modules:
             if _kind(module) == "Pooling":
-                self._files[_POOLING] = source.read_json(f"{module['path']}/config.json") or {}
+                self.files[_POOLING] = source.read_json(f"{module['path']}/config.json") or {}
                 module["path"] = POOLING_FOLDER
             elif _kind(module) not in ("Transformer", "Normalize"):
                 notice(
@@ -90,32 +111,50 @@ class SentenceFiles:
                     "model can't embed, and a saved copy won't hold that module's files."
                 )
 
-    def write(self, folder: Path) -> None:
-        if self._modules:
-            (folder / MODULES).write_bytes(f"{json.dumps(self._modules, indent=2)}\n".encode())
-        for name, values in self._files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            write_json(folder / name, values)
-
-    def pooling(self) -> Pooling:
-        if not self._modules:
+    def _read_pooling(self, source: Source, kinds: list[str]) -> Pooling:
+        if not kinds:
             return Pooling()
-        kinds = [_kind(module) for module in self._modules]
         if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
             raise ZeroPointError(
-                f"{MODULES} in {self._where} lists {listing(kinds)}. ZeroPoint embeds with "
+                f"{MODULES} in {source.name} lists {listing(kinds)}. ZeroPoint embeds with "
                 "Transformer, Pooling and an optional Normalize only. Pick another model."
             )
-        pooling, text, general = (
-            Settings(self._files.get(name, {}), f"{name} in {self._where}")
+        pooling, text, general = configs = [
+            Settings(self.files.get(name, {}), f"{name} in {source.name}")
             for name in (_POOLING, _TEXT, _GENERAL)
-        )
+        ]
+        general.only(model_type="SentenceTransformer")
+        text.only(transformer_task="feature-extraction", module_output_name="token_embeddings")
+        text.section("modality_config").section("text").only(**_TEXT_OUTPUT)
+        for module in self.files[MODULES][2:]:
+            name = f"{module['path']}/config.json"
+            values = source.read_json(name) if module["path"] else None
+            configs.append(normalize := Settings(values or {}, f"{name} in {source.name}"))
+            normalize.only(
+                module_input_name="sentence_embedding", module_output_name="sentence_embedding"
+            )
         prompt = general.section("prompts").get(str(general.get("default_prompt_name", "")), "")
         if prompt:
             pooling.only(include_prompt=True)
-        length = text.get("max_seq_length", None) and text.integer("max_seq_length", least=3)
-        lowercase = text.flag("do_lower_case")
-        return Pooling(_modes(pooling), "Normalize" in kinds, length, lowercase, str(prompt))
+        result = Pooling(
+            _modes(pooling),
+            "Normalize" in kinds,
+            _max_length(source, text),
+            text.flag("do_lower_case"),
+            str(prompt),
+            general.get("truncate_dim", None) and general.integer("truncate_dim"),
+        )
+        for config in configs:
+            report_unread(config, _INERT_KEYS)
+        return result
+
+
+def _max_length(source: Source, text: Settings) -> int | None:
+    """Older files state the length themselves, and newer ones leave it to the tokenizer's."""
+    if text.get("max_seq_length", None):
+        return text.integer("max_seq_length", least=3)
+    tokenizer = Settings(source.read_json(_TOKENIZER) or {}, f"{_TOKENIZER} in {source.name}")
+    return int(tokenizer.number("model_max_length", 1e30, least=3))  # 1e30 means no limit there.
 
 
 def _read_modules(source: Source) -> list[dict[str, Any]]:

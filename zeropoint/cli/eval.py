@@ -10,7 +10,6 @@ import click
 from zeropoint.api.pretrained import Pretrained
 from zeropoint.cli.options import PathsCommand, data_flag, reading_flags, with_model
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.task import score_data
 
 
 @click.command("eval", cls=PathsCommand)
@@ -24,6 +23,6 @@ def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **f
     A BERT classifier is scored on the rows' labels, and another BERT model on masked words.
     """
     recipe = TrainConfig.checked(flags, "The command")
-    results = score_data(load(), data, recipe)
+    results = load()._evaluate(data, recipe)
     lines = (f"{name + ':':<15}{round(value, 4):,}" for name, value in results.items())
     click.echo(json.dumps(results) if as_json else "\n".join(lines))

@@ -5,24 +5,23 @@ import numpy as np
 
 from zeropoint.api import checkpoint
 from zeropoint.api.bert import Bert
-from zeropoint.api.kinds import class_of
 from zeropoint.api.language_model import ZeroPoint
-from zeropoint.base.errors import listing
+from zeropoint.base.errors import listing, printable
 from zeropoint.base.machine import free_memory
 from zeropoint.base.notices import size_text
 from zeropoint.base.threads import thread_count
 from zeropoint.base.version import __version__
-from zeropoint.cli.options import source_flags
-from zeropoint.hub.source import Source, open_source
+from zeropoint.cli.options import base_flag, class_of, source_flags
 from zeropoint.kernels.dispatch import backend
 from zeropoint.kernels.formats import DTYPES
-from zeropoint.models.weights import held_bytes, held_dtype
+from zeropoint.models.weights import held_bytes, held_dtype, stored_dtype
 
 
 @click.command("info")
 @click.argument("model", required=False)
 @source_flags
-def command(model: str | None, revision: str | None, subfolder: str | None) -> None:
+@base_flag
+def command(model: str | None, **where: str | None) -> None:
     """Show the backend and threads, and MODEL's size and memory need. Downloads no weights."""
     free = free_memory()
     facts = {
@@ -33,25 +32,25 @@ def command(model: str | None, revision: str | None, subfolder: str | None) -> N
         "free memory": "unknown" if free is None else size_text(free),
     }
     if model is not None:
-        facts |= _model_facts(open_source(model, revision=revision, subfolder=subfolder))
+        facts |= _model_facts(checkpoint.find(model, **where))
     for name, value in facts.items():
-        click.echo(f"{name + ':':<22}{value}")
+        click.echo(f"{name + ':':<22}{printable(value)}")
 
 
-def _model_facts(source: Source) -> dict[str, str]:
-    adapter, base, _ = checkpoint.find_base(source, {})
-    config = checkpoint.read_config(base)
+def _model_facts(found: checkpoint.Checkpoint) -> dict[str, str]:
+    config = found.config
     model = checkpoint.init_empty(class_of(config), config, None)
+    found.report_unused()
     facts = {
-        "model": source.name,
-        **({"adapter on": base.name} if adapter else {}),
+        "model": found.source.name,
+        **({"adapter on": found.base.name} if found.adapter else {}),
         "type": model.config["model_type"],
         "parameters": f"{sum(parameter.size for parameter in model.parameters()):,}",
         "context": f"{model.context:,} tokens" if model.context else "no limit",
     }
     # Files from before configs stated a dtype are float32.
     is_stated = config.get("dtype", None) or config.get("torch_dtype", None)
-    automatic = held_dtype("auto" if is_stated else "float32", checkpoint.stored_dtype(model))
+    automatic = held_dtype("auto" if is_stated else "float32", stored_dtype(model.config))
     for name, dtype in DTYPES.items():
         size = size_text(held_bytes(model, dtype))
         facts[f"weights as {name}"] = size + " (auto)" * (dtype == automatic)

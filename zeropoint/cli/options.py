@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
+import zeropoint
 from zeropoint.api import checkpoint
-from zeropoint.api.kinds import class_of
+from zeropoint.api.kinds import kind_of
 from zeropoint.api.pretrained import Pretrained
+from zeropoint.base.settings import Settings
 from zeropoint.inference.sampling import Options
 from zeropoint.kernels.formats import DTYPES
 
@@ -30,6 +32,12 @@ source_flags = together(
     _flag("--revision", str, "A branch, tag or commit of the repo.", "main"),
     click.option("--subfolder", help="Where in MODEL the checkpoint is."),
 )
+base_flag = _flag("--base", str, "The model to apply an adapter to.", "the one that it names")
+
+
+def class_of(config: Settings) -> type[Pretrained]:
+    """The class that runs a config. Only that one is imported."""
+    return getattr(zeropoint, kind_of(config).class_name)
 
 
 def with_model(command: Command) -> Command:
@@ -41,6 +49,7 @@ def with_model(command: Command) -> Command:
     @together(
         click.argument("model"),
         source_flags,
+        base_flag,
         click.option(
             "--dtype",
             type=click.Choice(["auto", *DTYPES]),
@@ -52,12 +61,12 @@ def with_model(command: Command) -> Command:
     )
     @functools.wraps(command)
     def run(model: str, **flags: Any) -> Any:
-        loading = {key: flags.pop(key) for key in ("revision", "subfolder", "dtype", "num_slots")}
+        where = {key: flags.pop(key) for key in ("base", "revision", "subfolder")}
+        dtype, num_slots = flags.pop("dtype"), flags.pop("num_slots")
 
         def load(kind: type[Pretrained] | None = None) -> Pretrained:
-            if kind is not None:
-                return kind.from_pretrained(model, **loading)
-            return checkpoint.load(class_of, model, access={}, **loading)
+            found = checkpoint.find(model, **where)
+            return (kind or class_of(found.config))._load(found, dtype, num_slots)
 
         return command(load, **flags)
 

@@ -16,7 +16,6 @@ from zeropoint.distributed.data_parallel import broadcast_checkpoint
 from zeropoint.hub.layout import STATE
 from zeropoint.hub.source import open_source
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.next_token import NextToken
 from zeropoint.training.output import Output
 from zeropoint.training.run import run_training
 from zeropoint.training.run_folder import RunFolder
@@ -78,7 +77,7 @@ def command(data: Data | None, val_data: Data | None, **flags: Any) -> None:
         model = presets.new_model(
             design["arch"] or "zeropoint", preset, changes, tokenizer, settled
         )
-    run_training(NextToken(model, data, val_data, preset.recipe), recipe, output)
+    run_training(preset.task(model, data, val_data), recipe, output)
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:

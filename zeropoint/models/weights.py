@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,11 @@ def fold_tied(files: TensorFiles, found: dict[str, str], copy: str, original: st
     if is_tied := first == written or np.array_equal(files.read(written), files.read(first)):
         del found[copy]
     return is_tied
+
+
+def stored_dtype(config: Mapping[str, Any]) -> np.dtype:
+    """The dtype of the weights' file as the config states it, or else the narrowest possible."""
+    return STORED_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), BFLOAT16)
 
 
 def held_dtype(requested: str, stored: np.dtype) -> np.dtype:

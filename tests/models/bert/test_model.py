@@ -240,7 +240,7 @@ def test_a_push_keeps_the_pooling_and_the_cards_example_runs(hub, tmp_path, caps
         ("words", lambda m: m.fill_mask("[MASK] [MASK]"), "has it 2 times"),
         ("words", lambda m: m.fill_mask("a " * 30 + "[MASK]"), "Shorten"),
         ("words", lambda m: m.fill_mask("[MASK]", top_k=0), "top_k"),
-        ("words", lambda m: m.classify("a"), "--label-column"),
+        ("words", lambda m: m.classify("a"), "and label_column"),
         ("words", lambda m: m.generate("a", max_new_tokens=3), "fill_mask, embed or classify"),
         ("words", lambda m: m.chat([]), "ZeroPoint.from_pretrained"),
         ("labels", lambda m: m.fill_mask("[MASK]"), "Use embed or classify"),
@@ -264,5 +264,5 @@ def test_a_model_of_the_wrong_kind_names_the_right_one(base):
         Bert.from_pretrained(base)
     with pytest.raises(ZeroPointError, match=r"Bert\.from_pretrained"):
         ZeroPoint.from_pretrained(base).embed(TEXTS)
-    with pytest.raises(ZeroPointError, match="--completion-column"):
+    with pytest.raises(ZeroPointError, match="and completion_column"):
         ZeroPoint.from_pretrained(base).finetune([{"text": "a"}], label_column="topic")

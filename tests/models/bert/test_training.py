@@ -11,7 +11,6 @@ from zeropoint import Bert, ZeroPointError
 from zeropoint.cli.commands import zeropoint
 from zeropoint.data.masking import Masker
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.task import score_data
 
 TEXTS = [row["text"] for row in ROWS]
 LABELLED = {"label_column": "topic", "val_fraction": 0}
@@ -44,7 +43,7 @@ def test_a_new_classifier_starts_better_than_chance_and_a_trained_one_is_kept():
     model = load("plain", labels=["sky", "pet", "unseen", "fruit"])
     model.finetune(ROWS, steps=1, lr=0)
     assert model.labels == ["sky", "pet", "unseen", "fruit"]
-    assert score_data(model, ROWS, TrainConfig())["accuracy"] > 0.6
+    assert model._evaluate(ROWS, TrainConfig())["accuracy"] > 0.6
     before = output(model)
     model.finetune(ROWS[:10], steps=1, lr=0)
     assert_array_equal(output(model), before)
@@ -95,7 +94,7 @@ def test_recomputing_gives_the_same_weights(tmp_path):
 
 
 def test_masked_word_scores_do_not_depend_on_the_batch_size():
-    one, five = (score_data(load("words"), ROWS, TrainConfig(batch_size=n)) for n in (1, 5))
+    one, five = (load("words")._evaluate(ROWS, TrainConfig(batch_size=n)) for n in (1, 5))
     assert one == pytest.approx(five, rel=1e-5)
 
 
@@ -113,7 +112,7 @@ def test_masks_follow_berts_rule():
 @pytest.mark.parametrize(
     ("kind", "options", "advice"),
     [
-        ("labels", LABELLED, "item 1: the label 'fruit' is unknown.*'red'.*--new-head"),
+        ("labels", LABELLED, "item 1: the label 'fruit' is unknown.*'red'.*new_head=True"),
         (
             "plain",
             {"label_column": "topic", "val_data": [{"text": "a", "topic": "pets"}]},
@@ -121,7 +120,7 @@ def test_masks_follow_berts_rule():
         ),
         ("plain", {"label_column": "tpoic"}, "'tpoic', but it has 'text', 'topic'"),
         ("plain", {"seq_len": 25}, "from 4 to this model's length, 24"),
-        ("words", {"prompt_column": "text"}, "--label-column"),
+        ("words", {"prompt_column": "text"}, "with label_column"),
     ],
 )
 def test_a_refused_run_changes_nothing(kind, options, advice, tmp_path):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zeropoint import functional as F
-from zeropoint.api.bert import LABEL_KEYS, Bert
 from zeropoint.autograd import Tensor
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.data import Columns, Data, Examples, load_examples
@@ -18,102 +17,107 @@ from zeropoint.data.labelled import load_labelled
 from zeropoint.data.masking import Masker
 from zeropoint.functional.losses import IGNORED
 from zeropoint.functional.random import generator
+from zeropoint.models.encoder import LABEL_KEYS, BertNetwork
 from zeropoint.nn import Parameter
-from zeropoint.text.batching import padded
+from zeropoint.text.batching import Ids, padded
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.task import ModelTask, perplexity
-from zeropoint.training.workers import LossOutput, Objective
+from zeropoint.training.objectives.base import TrainingObjective, map_rows, perplexity
+from zeropoint.training.workers import LossOutput
 
 _ROWS_FOR_A_START = 16  # of each label
 _FIRST_SPREAD = 2.0  # of a new classifier's logits
 
 
-class _EncoderTask(ModelTask[Bert]):
+class _EncoderObjective(TrainingObjective[BertNetwork]):
     batch_size: int
     seq_len: int
 
     def defaults(self, given: TrainConfig) -> TrainConfig:
+        context = self.network.context
         if given.prompt_column or given.completion_column:
             raise ZeroPointError(
                 "BERT doesn't write answers, so it has no use for a prompt and a completion. Use "
-                "--text-column, with --label-column for a classifier, or pick a language model."
+                f"{option('text_column')}, with {option('label_column')} for a classifier, or "
+                "pick a language model."
             )
-        if given.seq_len and given.seq_len not in range(4, self._model.context + 1):
+        if given.seq_len and given.seq_len not in range(4, context + 1):
             raise ZeroPointError(
-                f"--seq-len must be from 4 to this model's length, {self._model.context}."
+                f"{option('seq_len')} must be from 4 to this model's length, {context}."
             )
-        rank = self.adapter_rank(given)
         # A wider model needs a lower rate: 1e-4 at width 384, and 5e-5 for BERT base.
-        lr = 1e-3 if rank or given.lora else float(f"{0.0384 / self._model.model.width:.1g}")
-        seq_len = min(self.seq_len, self._model.context)
-        return TrainConfig(
-            batch_size=self.batch_size, seq_len=seq_len, lr=lr, save_every=200, lora=rank
-        )
+        lr = 1e-3 if given.lora else float(f"{0.0384 / self.network.model.width:.1g}")
+        seq_len = min(self.seq_len, context)
+        return TrainConfig(batch_size=self.batch_size, seq_len=seq_len, lr=lr, save_every=200)
 
-    def settings(self) -> dict[str, Any]:
-        """Without the head's: a run starts without it, and its checkpoints have it."""
+    def identity(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        """Without the head's keys: a run starts without the head, and its checkpoints have it."""
         of_head = ("architectures", *LABEL_KEYS)
-        return {key: value for key, value in super().settings().items() if key not in of_head}
+        return {key: value for key, value in model_config.items() if key not in of_head}
+
+    def _text(self, ids: Ids) -> str:
+        return self.tokenizer.backend.decode(list(ids), skip_special_tokens=False)
 
 
-class Classification(_EncoderTask):
+class Classification(_EncoderObjective):
     """Picking each row's label, with the model's own classifier or else a new one."""
 
     batch_size, seq_len, usual_steps = 32, 512, 500
     _labels: list[str] | None = None
 
-    def examples(self, data: Data, recipe: TrainConfig) -> Examples:
-        model = self._model
-        own = None if recipe.new_head else model.labels
-        if own and not model._picks_one_label:
+    def examples(self, data: Data, config: TrainConfig) -> Examples:
+        network = self.network
+        own = None if config.new_head else network.labels
+        if own and not network._picks_one_label:
             raise ZeroPointError(
                 "This model's head doesn't pick one label of several, and ZeroPoint trains and "
-                "scores only such heads. To train a new one, pass --new-head."
+                f"scores only such heads. To train a new one, pass {option('new_head', True)}."
             )
         examples, self._labels = load_labelled(
             data,
-            model._require_tokenizer(),
-            seq_len=recipe.seq_len or model.context,
-            text_column=recipe.text_column,
-            label_column=recipe.label_column,
+            self.tokenizer,
+            seq_len=config.seq_len or network.context,
+            text_column=config.text_column,
+            label_column=config.label_column,
             labels=self._labels or own,
         )
         return examples
 
-    def objective(self, examples: Examples) -> Objective:
-        return functools.partial(self._loss, examples)
-
-    def _loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
+    def loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
         texts, labels = _unzipped(examples, rows)
-        ids, real = padded(texts)
-        return _outcome(self._model._label_logits(self._model.model(ids, real), real), labels, real)
+        ids, mask = padded(texts)
+        logits = self.network._label_logits(self.network.model(ids, mask), mask)
+        return _cross_entropy(logits, labels, mask)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"labels": self._labels}
+    def show(self, examples: Examples, row: int) -> str:
+        ids, labels = examples[row]
+        return f"{self._text(ids)}\nLabel: {(self._labels or [])[labels[-1]]}"
 
-    def prepare_head(self, recipe: TrainConfig, is_resumed: bool) -> None:
-        model = self._model
-        if recipe.new_head or model.labels is None:
-            model.set_labels(self._labels or ())
-        if model._has_new_classifier and not is_resumed:
+    def identity(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        return super().identity(model_config) | {"labels": self._labels}
+
+    def start(self, config: TrainConfig, examples: Examples, is_resumed: bool) -> None:
+        network = self.network
+        if config.new_head or network.labels is None:
+            network.set_labels(self._labels or ())
+        if network._has_new_classifier and not is_resumed:
             notice(f"Starting a new classifier for {listing(map(repr, self._labels or ()))}.")
-            self._aim_classifier()
+            self._init_classifier(examples)
 
-    def _aim_classifier(self) -> None:
+    def _init_classifier(self, examples: Examples) -> None:
         """Point each label's weights at the mean of some of its rows.
 
         A pretrained encoder already keeps most labels apart. A random head would spend the first
         hundreds of steps finding that out, and would push the encoder about meanwhile.
         """
-        model = self._model
-        pooler, head = model.pooler, model.classifier
+        network = self.network
+        pooler, head = network.pooler, network.classifier
         assert pooler is not None and head is not None and head.bias is not None
-        texts, labels = _unzipped(self.training, np.arange(len(self.training)))
+        texts, labels = _unzipped(examples, np.arange(len(examples)))
         rng, present = np.random.default_rng(0), np.unique(labels)
         count = max(_ROWS_FOR_A_START, 256 // len(present))
         chosen = [rng.permutation(np.flatnonzero(labels == label))[:count] for label in present]
         rows = np.concatenate(chosen)
-        features = model._map_rows(lambda *x: pooler(*x).data, [texts[row] for row in rows])
+        features = map_rows(network, lambda *x: pooler(*x).data, [texts[row] for row in rows])
         means = np.array([features[labels[rows] == label].mean(axis=0) for label in present])
         centre = means.mean(axis=0)
         directions = means - centre
@@ -127,62 +131,68 @@ class Classification(_EncoderTask):
         return {**means, "rows": len(examples)}
 
     def check_scorable(self) -> None:
-        if self._model.classifier is None:
+        if self.network.classifier is None:
             raise ZeroPointError(
-                "This model has no classifier to score. Train one with `zeropoint finetune "
-                "--label-column`, or leave out --label-column to score masked words."
+                "This model has no classifier to score. Train one with finetune, or leave out "
+                f"{option('label_column')} to score masked words."
             )
 
 
-class MaskedWords(_EncoderTask):
+class MaskedWords(_EncoderObjective):
     """Guessing hidden tokens from the rest of their text, as in BERT's pretraining."""
 
     batch_size, seq_len = 16, 128
 
     def defaults(self, given: TrainConfig) -> TrainConfig:
         if given.label_column or given.new_head:  # They can come only from a stored run.
-            flag = f"--label-column {given.label_column}" if given.label_column else "--new-head"
+            column = given.label_column
+            flag = option("label_column", column) if column else option("new_head", True)
             raise ZeroPointError(f"That run trains a classifier. To resume it, pass {flag} again.")
         return super().defaults(given)
 
-    def examples(self, data: Data, recipe: TrainConfig) -> Examples:
-        tokenizer = self._model._require_tokenizer()
-        self._masker = Masker(tokenizer)
+    def examples(self, data: Data, config: TrainConfig) -> Examples:
+        self._masker = Masker(self.tokenizer)
         return load_examples(
             data,
-            tokenizer,
-            seq_len=max((recipe.seq_len or 0) - 2, 2),  # The masker adds [CLS] and [SEP].
-            columns=Columns(recipe.text_column or "text"),
+            self.tokenizer,
+            seq_len=max((config.seq_len or 0) - 2, 2),  # The masker adds [CLS] and [SEP].
+            columns=Columns(config.text_column or "text"),
         )
 
-    def objective(self, examples: Examples) -> Objective:
-        return functools.partial(self._loss, examples)
-
-    def _loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
-        model = self._model
+    def loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
+        network = self.network
         # In scoring, a row's masks are its own, so that the loss doesn't depend on the batches.
-        rngs = (generator() if model.training else np.random.default_rng(row) for row in rows)
+        rngs = (generator() if network.training else np.random.default_rng(row) for row in rows)
         pairs = [self._masker(examples[row][0], rng) for row, rng in zip(rows, rngs, strict=True)]
-        ids, real = padded([shown for shown, _ in pairs])
+        ids, mask = padded([shown for shown, _ in pairs])
         labels = np.concatenate([hidden for _, hidden in pairs])
         asked = np.flatnonzero(labels != IGNORED)
-        return _outcome(model._word_logits(model.model(ids, real)[asked]), labels[asked], real)
+        return _cross_entropy(
+            network._word_logits(network.model(ids, mask)[asked]), labels[asked], mask
+        )
 
-    def prepare_head(self, recipe: TrainConfig, is_resumed: bool) -> None:
-        model = self._model
-        notice("Learning to guess masked words. To train a classifier, give --label-column.")
-        if model.word_head is None:
+    def show(self, examples: Examples, row: int) -> str:
+        shown, labels = self._masker(examples[row][0], np.random.default_rng(row))
+        asked = (self._text([label]) for label in labels if label != IGNORED)
+        return f"{self._text(shown)}\nTo guess: {', '.join(asked)}"
+
+    def start(self, config: TrainConfig, examples: Examples, is_resumed: bool) -> None:
+        network = self.network
+        notice(
+            f"Learning to guess masked words. To train a classifier, give {option('label_column')}."
+        )
+        if network.word_head is None:
             notice("This model came without a head for masked words, so it gets a new one.")
-            model._add_word_head()
+            network._add_word_head()
 
     def thread_bytes(self, trained: Sequence[Parameter]) -> int:
-        return 4 * self._model.model.words.weight.size
+        return 4 * self.network.model.words.weight.size
 
     def scores(self, means: Mapping[str, float], examples: Examples) -> dict[str, float]:
         return {**means, "perplexity": perplexity(means["loss"])}
 
     def check_scorable(self) -> None:
-        if self._model.word_head is None:
+        if self.network.word_head is None:
             raise ZeroPointError(
                 "This model has no head, so there is nothing to score. Use `zeropoint embed`, or "
                 "train a head with `zeropoint finetune`."
@@ -195,7 +205,7 @@ def _unzipped(examples: Examples, rows: np.ndarray) -> tuple[list[np.ndarray], n
     return [ids for ids, _ in pairs], np.array([labels[-1] for _, labels in pairs])
 
 
-def _outcome(logits: Tensor, labels: np.ndarray, real: np.ndarray) -> LossOutput:
+def _cross_entropy(logits: Tensor, labels: np.ndarray, mask: np.ndarray) -> LossOutput:
     right = float(np.count_nonzero(logits.data.argmax(axis=1) == labels))
     loss = F.cross_entropy(logits, labels) * len(labels)
-    return LossOutput(loss, len(labels), {"accuracy": right}, int(real.sum()))
+    return LossOutput(loss, len(labels), {"accuracy": right}, int(mask.sum()))

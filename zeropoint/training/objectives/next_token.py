@@ -1,79 +1,101 @@
-"""Training and scoring a language model on a user's data."""
+"""Next-token prediction: what a language model learns from a user's data."""
 
-from __future__ import annotations
-
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from zeropoint import functional as F
+from zeropoint.autograd import Tensor
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.threads import using_threads
 from zeropoint.data import Columns, Data, Examples, load_examples
+from zeropoint.functional.checks import as_indices, shape_error
 from zeropoint.functional.losses import IGNORED, LOGITS_AT_ONCE
+from zeropoint.models.decoder import Decoder, as_batch
 from zeropoint.nn import Parameter
+from zeropoint.nn.linear import Linear
 from zeropoint.text.batching import padded
+from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.objectives.task import ModelTask, perplexity
-from zeropoint.training.workers import LossOutput, Objective
-
-if TYPE_CHECKING:
-    from zeropoint.api.language_model import ZeroPoint
+from zeropoint.training.objectives.base import TrainingObjective, perplexity
+from zeropoint.training.workers import LossOutput
 
 
-class NextToken(ModelTask["ZeroPoint"]):
-    """The task of predicting each next token of `data`. `preset` overrides the usual settings."""
+class CausalLM(Protocol):
+    """A decoder with its output layer."""
 
-    def __init__(
-        self,
-        model: ZeroPoint,
-        data: Data,
-        val_data: Data | None = None,
-        preset: TrainConfig | None = None,
-    ) -> None:
-        super().__init__(model, data, val_data)
-        self._preset = preset or TrainConfig()
+    model: Decoder
+    lm_head: Linear
+
+
+def next_token_loss(
+    network: CausalLM, ids: ArrayLike, labels: ArrayLike | None, attention_mask: ArrayLike | None
+) -> Tensor:
+    """The mean cross-entropy of each label, given the ids before it."""
+    ids, mask = as_batch(ids, attention_mask)
+    labels, head = ids if labels is None else np.asarray(labels), network.lm_head.weight
+    if labels.shape != ids.shape:
+        raise shape_error("loss", ids=ids, labels=labels)
+    # Padding may stand anywhere, so a token's target is the label of the next token in its row.
+    rows, columns = np.nonzero(mask)
+    has_next = rows[:-1] == rows[1:]
+    following = labels[rows[1:][has_next], columns[1:][has_next]]
+    following = as_indices(following, len(head), "Labels", IGNORED)
+    targets = np.full(ids.shape, IGNORED)
+    targets[rows[:-1][has_next], columns[:-1][has_next]] = following
+    with using_threads():
+        return F.linear_cross_entropy(network.model(ids, mask), head, targets)
+
+
+class NextToken(TrainingObjective[CausalLM]):
+    """Predicting each token that the examples label. `end_token` ends a text or an answer."""
+
+    def __init__(self, network: CausalLM, tokenizer: Tokenizer, end_token: int | None) -> None:
+        super().__init__(network, tokenizer)
+        self.end_token = end_token
 
     def defaults(self, given: TrainConfig) -> TrainConfig:
         if given.label_column or given.new_head:
             raise ZeroPointError(
-                "--label-column and --new-head are for BERT classifiers, and this is a language "
-                "model. Fine-tune a BERT model, or have this one write the label, with "
-                "--prompt-column and --completion-column."
+                f"{option('label_column')} and {option('new_head')} are for BERT classifiers, and "
+                "this is a language model. Fine-tune a BERT model, or have this one write the "
+                f"label, with {option('prompt_column')} and {option('completion_column')}."
             )
-        rank = self.adapter_rank(given)
-        usual = TrainConfig(
-            batch_size=4,
-            seq_len=min(self._model.context or 512, 512),
-            lr=1e-3 if rank or given.lora else 1e-4,
-            save_every=100,
-            lora=rank,
-        )
-        return self._preset.over(usual)
+        seq_len, lr = min(self.network.model.context or 512, 512), 1e-3 if given.lora else 1e-4
+        return TrainConfig(batch_size=4, seq_len=seq_len, lr=lr, save_every=100)
 
-    def examples(self, data: Data, recipe: TrainConfig) -> Examples:
-        model = self._model
+    def examples(self, data: Data, config: TrainConfig) -> Examples:
         return load_examples(
             data,
-            model._require_tokenizer(),
-            seq_len=model.model.check_length(recipe.seq_len or 0),
-            columns=Columns(recipe.text_column, recipe.prompt_column, recipe.completion_column),
-            end_token_id=next(iter(model._end_tokens()), None),
+            self.tokenizer,
+            seq_len=self.network.model.check_length(config.seq_len or 0),
+            columns=Columns(config.text_column, config.prompt_column, config.completion_column),
+            end_token_id=self.end_token,
         )
 
-    def objective(self, examples: Examples) -> Objective:
-        return functools.partial(summed_loss, self._model, examples)
+    def loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
+        """Each example has a row of its own, so none attends to another."""
+        ids_by_row, labels_by_row = zip(*(examples[row] for row in rows), strict=True)
+        (ids, mask), (labels, _) = padded(ids_by_row), padded(labels_by_row, IGNORED)
+        targets = int(np.count_nonzero(labels[:, 1:] != IGNORED))
+        mean = next_token_loss(self.network, ids, labels, mask)
+        return LossOutput(mean * targets, targets, count=int(mask.sum()))
+
+    def show(self, examples: Examples, row: int) -> str:
+        return self.tokenizer.backend.decode(examples[row][0].tolist(), skip_special_tokens=False)
 
     def thread_bytes(self, trained: Sequence[Parameter]) -> int:
         """A chunk of logits, and from the start of a backward pass, the head's gradient."""
-        head = self._model.lm_head.weight
+        head = self.network.lm_head.weight
         gradient = head.size if any(parameter is head for parameter in trained) else 0
         return 4 * (min(LOGITS_AT_ONCE, 4096 * len(head)) + gradient)
 
-    def describe(self, settings: Mapping[str, Any], evaluation: Mapping[str, float]) -> None:
-        extra = {"perplexity": perplexity(evaluation["loss"])} if evaluation else {}
-        super().describe(settings, {**evaluation, **extra})
+    def card_scores(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {**means, "perplexity": perplexity(means["loss"])}
 
     def scores(self, means: Mapping[str, float], examples: Examples) -> dict[str, float]:
         """The loss, perplexity and bits per byte on the target tokens, and their number."""
@@ -84,11 +106,3 @@ class NextToken(ModelTask["ZeroPoint"]):
             "bits_per_byte": loss * tokens / math.log(2) / max(examples.byte_count, 1),
             "tokens": tokens,
         }
-
-
-def summed_loss(model: ZeroPoint, examples: Examples, rows: np.ndarray) -> LossOutput:
-    """The loss on these examples. Each has a row of its own, so none reads another."""
-    ids_by_row, labels_by_row = zip(*(examples[row] for row in rows), strict=True)
-    (ids, real), (labels, _) = padded(ids_by_row), padded(labels_by_row, IGNORED)
-    targets = int(np.count_nonzero(labels[:, 1:] != IGNORED))
-    return LossOutput(model.loss(ids, labels, real) * targets, targets, count=int(real.sum()))
