@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
@@ -34,10 +35,12 @@ from zeropoint.nn.parameter import deferred_weights
 from zeropoint.text.batching import padded
 
 if TYPE_CHECKING:
+    from zeropoint.data import Examples
     from zeropoint.training.config import TrainConfig
     from zeropoint.training.objectives.next_token import NextToken
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 GENERATION_CONFIG = "generation_config.json"
 _HEAD = "lm_head.weight"
@@ -112,6 +115,17 @@ class ZeroPoint(Pretrained):
 
         return NextToken(self, self._require_tokenizer(), next(iter(self._end_tokens()), None))
 
+    def _keep_chat_format(self, examples: Examples) -> None:
+        """Make generation, here and in transformers, agree with what `examples` teach."""
+        taught = examples.taught
+        if taught.templates:
+            self.tokenizer = copy.copy(self._require_tokenizer())  # Another model may share it.
+            self.tokenizer.set_templates(taught.templates)
+        named = (self.generation_config or self.config).get("eos_token_id")
+        if not all(t in (named if isinstance(named, list) else [named]) for t in taught.end_ids):
+            ends = dict.fromkeys([*self._end_tokens(), *sorted(taught.end_ids)])
+            self.generation_config = self.generation_config | {"eos_token_id": list(ends)}
+
     # Logits and losses
 
     @property
@@ -146,7 +160,7 @@ class ZeroPoint(Pretrained):
 
     def score(self, text: str) -> np.ndarray:
         """The log-probability of each token of `text` after the first."""
-        ids = np.array([self._require_tokenizer().encode(text)], np.int64)
+        ids = np.array([self._require_tokenizer().encode_prompt(text, self.context)], np.int64)
         self.model.check_length(ids.size)
         inputs, cache, scores = ids[:, :-1], self.new_cache(), [np.zeros(0, np.float32)]
         targets = as_indices(ids[0, 1:], len(self.lm_head.weight), "Ids")
@@ -197,6 +211,8 @@ class ZeroPoint(Pretrained):
         self,
         messages: Messages,
         *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: Literal[False] = False,
         cache: Cache | None = None,
         **options: Unpack[Keywords],
@@ -207,31 +223,62 @@ class ZeroPoint(Pretrained):
         self,
         messages: Messages,
         *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: Literal[True],
         cache: Cache | None = None,
         **options: Unpack[Keywords],
     ) -> Generation: ...
 
+    @overload
     def chat(
         self,
-        messages: Messages,
+        messages: Sequence[Messages],
         *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        stream: Literal[False] = False,
+        cache: None = None,
+        **options: Unpack[Keywords],
+    ) -> list[str]: ...
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: bool = False,
         cache: Cache | None = None,
         **options: Unpack[Keywords],
-    ) -> str | Iterator[str]:
-        """The assistant's reply to `[{"role": ..., "content": ...}, ...]`.
+    ) -> str | list[str] | Iterator[str]:
+        """The assistant's reply to `[{"role": ..., "content": ...}, ...]`, or to each of a list.
 
+        `tools` are JSON schemas, and `chat_template_kwargs` are variables for the template.
         Pass the same `new_cache()` with each turn, and only what is new will be read.
         """
         checks.instance("stream", stream, int | None, "True or False")
+        checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dict")
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        is_batch = isinstance(first, list | tuple)
+        if is_batch and (stream or cache is not None):
+            raise ZeroPointError("stream and cache are for one conversation, and this is a list.")
         if cache is not None:
             self.model.check_cache(cache, 1)
-        reply = self._generation([self._require_tokenizer().encode_chat(messages)], options, cache)
+        prompts, ends = self._require_tokenizer().chat_prompts(
+            messages if is_batch else [messages], tools, chat_template_kwargs, self.context
+        )
+        reply = self._generation(prompts, options, cache, ends)
+        if is_batch:
+            return reply.texts()
         return reply if stream else "".join(reply)
 
     def _generation(
-        self, prompts: list[list[int]], options: Keywords, cache: Cache | None = None
+        self,
+        prompts: list[list[int]],
+        options: Keywords,
+        cache: Cache | None = None,
+        ends_of_turn: Sequence[int] = (),
     ) -> Generation:
         if not all(prompts):
             raise ZeroPointError(
@@ -240,9 +287,8 @@ class ZeroPoint(Pretrained):
         settled = Options.settle(options, self.generation_config)
         if not settled.do_sample and any(map(options.get, ("top_k", "top_p", "min_p"))):
             notice("top_k, top_p and min_p do nothing without sampling. Give a temperature.")
-        return Generation(
-            self, self._require_tokenizer(), prompts, settled, self._end_tokens(), cache
-        )
+        ends = [*self._end_tokens(), *ends_of_turn]
+        return Generation(self, self._require_tokenizer(), prompts, settled, ends, cache)
 
     def _end_tokens(self) -> list[int]:
         """Every id that the tokenizer or either config names as ending a text."""
@@ -258,4 +304,4 @@ class ZeroPoint(Pretrained):
             raise ZeroPointError("A prompt must be a str. For a list of messages, use chat.")
         tokenizer = self._require_tokenizer()
         start = tokenizer.bos_token_id
-        return tokenizer.encode(prompt) or ([] if start is None else [start])
+        return tokenizer.encode_prompt(prompt, self.context) or ([] if start is None else [start])

@@ -4,10 +4,7 @@ Each answer is trained after exactly the ids that generation would be given for 
 row doesn't reach the tokens is counted in the report.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +13,8 @@ from zeropoint.data.examples import Example, Taught
 from zeropoint.data.records import Conversation
 from zeropoint.data.report import Report
 from zeropoint.functional.losses import IGNORED
-from zeropoint.text.messages import KNOWN_KEYS, Message
+from zeropoint.text.messages import Message
 from zeropoint.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from zeropoint.text.chat_format import ChatFormat
 
 # Text past this many characters for each token of room can't fit, so it isn't tokenized.
 _LONGEST_TOKEN = 256
@@ -102,7 +96,9 @@ class AnswerEncoder:
         closing = chat.closing(messages[: answers[0]])
         end_id, end_of_turn = tokenizer.end_of_turn(closing)
         messages = self._with_markers_once(messages, end_id)
-        losses += _left_out_of_prompts(chat, messages[: answers[-1]], messages)
+        losses += map(
+            _learned_without, chat.left_out(messages[: answers[-1]]) + chat.unread(messages)
+        )
         for index in answers:
             prompt, text, left_out = chat.turn(messages[: index + 1])
             losses += map(_learned_without, left_out)
@@ -186,17 +182,6 @@ def _answers(messages: list[Message], report: Report, losses: list[str]) -> list
     if answers and any(m.get("weight", 1) > 0 for m in messages[answers[-1] + 1 :]):
         losses.append("with messages after the last answer, which are not used")
     return answers
-
-
-def _left_out_of_prompts(
-    chat: ChatFormat, context: list[Message], messages: list[Message]
-) -> list[str]:
-    """The losses for what the last prompt lacks, and for fields that the template never names."""
-    # A result's id and name only tie it to its call, as the order of the messages does too.
-    fields = {key: None for m in messages for key in m if m["role"] != "tool"}
-    unused = [key for key in fields if key not in KNOWN_KEYS and str(key) not in chat.template]
-    parts = [*chat.left_out(context), *(f"the field {key!r:.40}" for key in unused)]
-    return list(map(_learned_without, parts))
 
 
 def _learned_without(part: str) -> str:

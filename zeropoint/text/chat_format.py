@@ -6,13 +6,21 @@ unique words, and looking for those in the text.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.text import tools as convention
 from zeropoint.text.chat_template import render_chat_template
-from zeropoint.text.messages import END_THINK, THINK, Message, function_of, split_reasoning
+from zeropoint.text.messages import (
+    END_THINK,
+    KNOWN_KEYS,
+    THINK,
+    Message,
+    function_of,
+    split_reasoning,
+)
 
 _TRACER = "zq{}tracer"
 _ANSWER = _TRACER.format("answer")
@@ -26,22 +34,37 @@ class Turn(NamedTuple):
     left_out: list[str]  # the parts of the message that `answer` lacks
 
 
+@dataclass(frozen=True)
 class ChatFormat:
-    """A template and the variables that it sees. Its methods take messages in the normal form."""
+    """A template, with the special tokens, tools and other variables that it sees.
 
-    def __init__(self, template: str, variables: Mapping[str, Any]) -> None:
-        self.template, self._variables = template, variables
-        self.has_convention = False
+    Its methods take messages in the normal form.
+    """
+
+    template: str
+    tokens: Mapping[str, str]
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] | None = None
+    has_convention: bool = False
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        return render_chat_template(self.template, messages, **variables)
+        variables = {**self.tokens, **(self.variables or {}), "tools": self.tools}
+        return render_chat_template(
+            self.template, messages, add_generation_prompt=add_generation_prompt, **variables
+        )
 
-    def add_convention(self) -> None:
-        """Supply the plain convention for whatever the template lacks of tools."""
-        tokens = tuple(item for item in self._variables.items() if _is_token(*item))
-        own, self.template = self.template, _with_convention(self.template, tokens)
-        self.has_convention = self.template != own
+    def with_convention(self) -> "ChatFormat":
+        """This format, with the plain convention for whatever the template lacks of tools."""
+        template = _with_convention(self.template, tuple(self.tokens.items()))
+        return replace(self, template=template, has_convention=template != self.template)
+
+    def unread(self, messages: Sequence[Message]) -> list[str]:
+        """The variables, and the fields of messages, whose names the template doesn't hold."""
+        # A result's id and name only tie it to its call, as the order of the messages does too.
+        fields = {key: None for m in messages for key in m if m["role"] != "tool"}
+        names = {key: "field" for key in fields if key not in KNOWN_KEYS}
+        names |= dict.fromkeys(self.variables or (), "variable")
+        return [f"the {names[key]} {key!r:.40}" for key in names if str(key) not in self.template]
 
     def left_out(self, messages: Sequence[Message], *, last_only: bool = False) -> list[str]:
         """The parts of `messages`, and the tools, that don't reach the prompt, in words.
@@ -61,15 +84,15 @@ class ChatFormat:
                 function["arguments"] = {**function["arguments"], "x": tracer(part)}
             return function if function_of(item) is item else {**item, "function": function}
 
-        traced, variables = [dict(message) for message in messages], dict(self._variables)
+        traced, tools = [dict(message) for message in messages], self.tools
         for message in traced[-1:] if last_only else traced:
             if message["content"].strip():
                 message["content"] += tracer(_describe_text(message))
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = [renamed(call, "a tool call") for call in calls]
-        if variables.get("tools") and not last_only:
-            variables["tools"] = [renamed(tool, "the tools") for tool in variables["tools"]]
-        text = ChatFormat(self.template, variables).render(traced, not last_only).lower()
+        if tools and not last_only:
+            tools = [renamed(tool, "the tools") for tool in tools]
+        text = replace(self, tools=tools).render(traced, not last_only).lower()
         lost = (part for n, part in enumerate(parts, start=1) if _TRACER.format(n) not in text)
         return list(dict.fromkeys(lost))
 
@@ -122,10 +145,6 @@ class ChatFormat:
         return before, after if found else None
 
 
-def _is_token(name: str, value: Any) -> bool:
-    return name.endswith("_token") and isinstance(value, str)
-
-
 def _describe_text(message: Message) -> str:
     if "tool_calls" in message:
         return "the text beside a tool call"
@@ -171,7 +190,7 @@ def _with_convention(template: str, tokens: tuple[tuple[str, str], ...]) -> str:
     """`template`, after each part of the convention that a trial shows it to need."""
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "A value"}}}
     tool = {"name": "f", "description": "A function", "parameters": schema | {"required": ["x"]}}
-    variables = {**dict(tokens), "tools": [{"type": "function", "function": tool}]}
+    tools = [{"type": "function", "function": tool}]
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
     chat: list[Message] = [
         {"role": "user", "content": "Hi"},
@@ -184,7 +203,7 @@ def _with_convention(template: str, tokens: tuple[tuple[str, str], ...]) -> str:
 
     def fails(parts: Sequence[str], length: int) -> bool:
         try:
-            trial = ChatFormat(joined(parts), variables)
+            trial = ChatFormat(joined(parts), dict(tokens), tools)
             return bool(trial.left_out(chat[:length], last_only=length > 1))
         except ZeroPointError:
             return True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice, size_text
 from zeropoint.hub.layout import TEMPLATE_FOLDER
 from zeropoint.text.long_texts import encode_in_pieces
@@ -62,6 +62,7 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         _add_named_tokens(backend, settings)
+        self._noticed: set[str] = set()
         unknown = getattr(backend.model, "unk_token", None)
         self._unreported_unknown_id = backend.token_to_id(unknown) if unknown else None
 
@@ -195,6 +196,11 @@ class Tokenizer:
         """Which template serves a chat with these tools, as in transformers."""
         return "tool_use" if tools and "tool_use" in self.named_templates else "default"
 
+    def set_templates(self, templates: Mapping[str, str]) -> None:
+        """Replace the templates of these names."""
+        self.named_templates = {**self.named_templates, **templates}
+        self.chat_template = self.named_templates.pop("default", self.chat_template)
+
     def has_chat_template(self, tools: Any = None) -> bool:
         return self.chat_template is not None or self.template_name(tools) != "default"
 
@@ -216,9 +222,9 @@ class Tokenizer:
         # Imported here because Jinja is slow to import, and plain generation doesn't need it.
         from zeropoint.text.chat_format import ChatFormat
 
-        chat = ChatFormat(template, {**self.special_tokens, **(variables or {}), "tools": tools})
+        chat = ChatFormat(template, self.special_tokens, tools, variables)
         if tools or any("tool_calls" in m or m["role"] == "tool" for m in messages):
-            chat.add_convention()
+            return chat.with_convention()
         return chat
 
     def render_chat(
@@ -237,6 +243,33 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
         """The ids of `render_chat`. The template writes every marker, so none is added."""
         return self.encode(self.render_chat(messages, **keywords), add_special_tokens=False)
+
+    def chat_prompts(
+        self,
+        conversations: Iterable[Any],
+        tools: Any,
+        variables: Mapping[str, Any] | None,
+        context: int | None,
+    ) -> tuple[list[list[int]], list[int]]:
+        """The ids to generate each reply from, and the tokens with which the template ends one.
+
+        A notice names whatever doesn't reach a prompt.
+        """
+        tools, prompts, ends, lost = normalize_tools(tools), [], set(), []
+        for messages in map(normalize_messages, conversations):
+            chat = self.chat_format(messages, tools, variables)
+            text = chat.render(messages)
+            prompts.append(self.encode_prompt(text, context, add_special_tokens=False))
+            ends.add(self.end_of_turn(chat.closing(messages))[0])
+            lost += chat.left_out(messages) + chat.unread(messages)
+            if chat.has_convention:
+                self._notice_once(
+                    "The chat template lacks tools, so they are written in a plain convention. "
+                    "A model follows it well only after it is fine-tuned on rows with tools."
+                )
+        if lost:
+            self._notice_once(f"The chat template leaves out {listing(dict.fromkeys(lost))}.")
+        return prompts, [end for end in ends if end is not None]
 
     def end_of_turn(self, closing: str) -> tuple[int | None, str]:
         """The first special token in the text that closes an answer, and the text up to its end."""
@@ -263,6 +296,11 @@ class Tokenizer:
     ) -> Iterator[tuple[str, tokenizers.Encoding, slice]]:
         """`encode_in_pieces` with this tokenizer, and without markers."""
         return encode_in_pieces(partial(self.encoding, add_special_tokens=False), chunks)
+
+    def _notice_once(self, message: str) -> None:
+        if message not in self._noticed:
+            self._noticed.add(message)
+            notice(message)
 
     def _id_of(self, role: str) -> int | None:
         token = self.special_tokens.get(role)
