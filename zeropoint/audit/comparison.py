@@ -20,8 +20,8 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.optional import is_installed
 from zeropoint.data import Data
-from zeropoint.data.documents import read_documents
 from zeropoint.data.files import select_data
+from zeropoint.data.loading import read_documents
 from zeropoint.hub.layout import checkpoint_files
 from zeropoint.training.run_folder import RunFolder
 

@@ -10,7 +10,7 @@ import numpy as np
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.data import Data
-from zeropoint.data.documents import read_documents
+from zeropoint.data.loading import read_documents
 from zeropoint.text.tokenizer import Tokenizer
 
 PYTHON_DOCS = Path("/usr/share/doc/python3.11/html/_sources")  # of Debian's python3.11-doc
