@@ -343,6 +343,11 @@ def test_merging_never_broadcasts(layer):
         (lambda: nn.Conv2D(2, (3, 3, 3)), "kernel_size"),
         (lambda: nn.MaxPool2D(padding="full"), "padding"),
         (lambda: nn.Dropout(1), "rate"),
+        (lambda: nn.Dropout("0.5"), "rate must be a number"),
+        (lambda: nn.Lambda(3), "must be a function"),
+        (lambda: nn.LayerNormalization(epsilon=0), "epsilon must be a number above 0"),
+        (lambda: nn.BatchNormalization(momentum=1.5), "momentum must be a number from 0 to 1"),
+        (lambda: nn.losses.Huber(delta=None), "delta must be a number above 0"),
         (lambda: nn.Input((3, -1)), "shape"),
     ],
 )

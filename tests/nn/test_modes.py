@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.tiny import PAIRS, tiny_model
 from zeropoint import Callback, Model, Sequential, Tensor, nn, optim
 
 X = np.random.default_rng(0).normal(3, 2, (16, 4)).astype(np.float32)
@@ -152,6 +153,29 @@ def test_one_layer_of_a_frozen_model_can_be_trainable_also_in_a_copy(first):
     model.predict(X)
     assert changed_by_fit(model) == {"layers.3.weight", "layers.3.bias"}
     assert not any(weight.requires_grad for weight in original.parameters())
+
+
+def test_a_constructor_may_freeze_its_module_first():
+    class Frozen(nn.Module):
+        def __init__(self):
+            self.trainable = False
+            self.add_weight("scale", (4,), "ones")
+            self.inner = network()
+
+        def forward(self, x):
+            return self.inner(x * self.scale)
+
+    model = Sequential([nn.Input((4,)), Frozen(), nn.Dense(1)])
+    model.compile("mse")
+    assert changed_by_fit(model) == {"layers.1.weight", "layers.1.bias"}
+
+
+def test_an_adapter_that_is_added_to_a_frozen_model_is_trained():
+    model = tiny_model()
+    model.trainable = False
+    model.finetune(PAIRS, lora=2, steps=1)
+    adapters = [x for name, x in model.state_dict().items() if "lora_B" in name]
+    assert adapters and all(x.any() for x in adapters)
 
 
 def test_freezing_drops_a_gradient_that_is_waiting():

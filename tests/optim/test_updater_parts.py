@@ -91,18 +91,20 @@ def test_a_state_that_does_not_fit_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "message"),
     [
-        optim.ModelAverager,
-        lambda: optim.ModelAverager(window=2, decay=0.5),
-        lambda: optim.ModelAverager(window=0),
-        lambda: optim.ModelAverager(decay=1),
-        lambda: optim.L2(-1),
-        lambda: optim.Updater(optim.SGD),
-        lambda: optim.Updater(optim.SGD(), regularizer=0.1),
-        lambda: optim.Updater(optim.SGD(), schedule=0.1),
+        (optim.ModelAverager, "either window= or decay="),
+        (lambda: optim.ModelAverager(window=2, decay=0.5), "either window= or decay="),
+        (lambda: optim.ModelAverager(window=0), "window must be"),
+        (lambda: optim.ModelAverager(decay=1), "decay must be"),
+        (lambda: optim.L2(-1), "rate must be"),
+        (lambda: optim.Updater(optim.SGD), "optimizer must be"),
+        (lambda: optim.Updater(optim.SGD(), regularizer=0.1), "regularizer must be"),
+        (lambda: optim.Updater(optim.SGD(), schedule=0.1), "schedule must be"),
+        (lambda: optim.Updater(optim.SGD(), averager=0.9), "averager must be"),
+        (lambda: optim.clip_grad_norm([], 0), "norm to clip to must be"),
     ],
 )
-def test_bad_settings(make):
-    with pytest.raises(ZeroPointError):
+def test_bad_settings_are_refused_by_name(make, message):
+    with pytest.raises(ZeroPointError, match=message):
         make()

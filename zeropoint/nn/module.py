@@ -56,15 +56,18 @@ class Module(Remembered):
         """Run `build`, and pass this module's mode and `trainable` on to what it makes."""
         before = {id(member) for _, member in _members(self)}
         self.build(input_shape)
-        new = [m for _, m in _members(self) if isinstance(m, Module) and id(m) not in before]
-        for _, part in (pair for member in new for pair in member.named_modules()):
+        new = [member for _, member in _members(self) if id(member) not in before]
+        for part in _modules_in(new):
             if "training" not in vars(part):
                 vars(part)["training"] = vars(self).get("training", True)
                 for modes in _modes.get():
                     if id(self) in modes:
                         modes.setdefault(id(part), (part, modes[id(self)][1]))
+        if vars(self).pop("_frozen_while_empty", False):  # as at the top of a constructor
+            new = [member for _, member in _members(self)]
         if self.trainable is False:
-            for _, part in self.named_modules():
+            _freeze(self, new)
+            for part in _modules_in(new):
                 if vars(part).setdefault("trainable", False) is False:
                     _freeze(part)
         self.built = True
@@ -118,6 +121,7 @@ class Module(Remembered):
         """Set this to False to freeze the module and all inside it, built or not.
 
         True undoes that. A weight that was frozen already, as running statistics are, stays so.
+        A layer that is added later, such as a new head or an adapter, is trainable.
         """
         return vars(self).get("trainable", True)
 
@@ -134,6 +138,7 @@ class Module(Remembered):
                     weight.requires_grad = True
             else:
                 _freeze(part)
+                vars(part)["_frozen_while_empty"] = not _members(part)
 
     @property
     def training(self) -> bool:
@@ -203,12 +208,16 @@ def check_shapes(expected: Mapping[str, Shape], found: Mapping[str, Shape], cont
         raise ZeroPointError(f"{context} ({details}).")
 
 
-def _freeze(module: Module) -> None:
+def _freeze(module: Module, members: list[Any] | None = None) -> None:
     """Freeze the weights that `module` holds itself, and note which of them were being trained."""
-    for _, weight in _members(module):
+    for weight in [member for _, member in _members(module)] if members is None else members:
         if isinstance(weight, Parameter) and weight.requires_grad:
             weight.requires_grad, weight.grad = False, None
             vars(module).setdefault("_frozen_by_trainable", []).append(weight)
+
+
+def _modules_in(members: list[Any]) -> list[Module]:
+    return [part for m in members if isinstance(m, Module) for _, part in m.named_modules()]
 
 
 def _members(module: Module) -> list[tuple[str, Module | Parameter]]:
