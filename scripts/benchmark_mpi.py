@@ -18,9 +18,8 @@ from zeropoint.base.notices import size_text
 from zeropoint.base.threads import using_threads
 from zeropoint.distributed import world
 from zeropoint.distributed.group import ALONE, ProcessGroup
-from zeropoint.training.batches import RowBatches
+from zeropoint.training.batches import RowBatches, micro_batch_tokens
 from zeropoint.training.loop import Loop
-from zeropoint.training.memory import piece_length
 from zeropoint.training.objectives.base import token_bytes
 from zeropoint.training.workers import LossOutput
 
@@ -37,7 +36,7 @@ def new_loop(model: ZeroPoint, batch: int, ranks: ProcessGroup) -> Loop:
         targets = len(rows) * (LENGTH - 1)
         return LossOutput(model.loss(ids[rows]) * targets, targets)
 
-    most = piece_length(token_bytes(model.model))
+    most = micro_batch_tokens(token_bytes(model.model))
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)
     batches = RowBatches(np.full(batch, LENGTH), batch, 0, most)
     return Loop(model, objective, batches, optim.Updater(optimizer, clip_norm=1.0), ranks=ranks)

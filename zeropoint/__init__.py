@@ -14,12 +14,11 @@ if TYPE_CHECKING:
     from zeropoint.api.language_model import ZeroPoint
     from zeropoint.autograd import Tensor, check_gradients, no_grad
     from zeropoint.autograd.value import Value
-    from zeropoint.keras.arrays import pad_sequences
-    from zeropoint.keras.callbacks import Checkpoint, EarlyStopping
-    from zeropoint.keras.dataloader import Dataloader
-    from zeropoint.keras.model import Model
-    from zeropoint.keras.sequential import Sequential
+    from zeropoint.keras.data import Dataloader, pad_sequences
+    from zeropoint.keras.fit import EarlyStopping
+    from zeropoint.keras.model import Model, Sequential
     from zeropoint.text.new_tokenizer import train_tokenizer
+    from zeropoint.training.callbacks import Checkpoint
     from zeropoint.training.loop import Callback
     from zeropoint.training.saving import load_optimizer
 
@@ -28,19 +27,19 @@ _PACKAGES = ("audit", "functional", "nn", "optim")
 _HOMES = {
     "Bert": "api.bert",
     "Callback": "training.loop",
-    "Checkpoint": "keras.callbacks",
+    "Checkpoint": "training.callbacks",
     "DDPM": "api.ddpm",
-    "Dataloader": "keras.dataloader",
-    "EarlyStopping": "keras.callbacks",
+    "Dataloader": "keras.data",
+    "EarlyStopping": "keras.fit",
     "Model": "keras.model",
-    "Sequential": "keras.sequential",
+    "Sequential": "keras.model",
     "Tensor": "autograd",
     "Value": "autograd.value",
     "ZeroPoint": "api.language_model",
     "check_gradients": "autograd",
     "load_optimizer": "training.saving",
     "no_grad": "autograd",
-    "pad_sequences": "keras.arrays",
+    "pad_sequences": "keras.data",
     "train_tokenizer": "text.new_tokenizer",
 }
 

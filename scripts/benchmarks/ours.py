@@ -11,9 +11,8 @@ from benchmarks.harness import rate
 from zeropoint import ZeroPoint, no_grad, optim
 from zeropoint.inference.generation import Generation
 from zeropoint.inference.sampling import Options
-from zeropoint.training.batches import RowBatches
+from zeropoint.training.batches import RowBatches, micro_batch_tokens
 from zeropoint.training.loop import Loop
-from zeropoint.training.memory import piece_length
 from zeropoint.training.objectives.base import token_bytes
 from zeropoint.training.workers import LossOutput
 
@@ -62,7 +61,7 @@ def train(
         targets = len(rows) * (length - 1)
         return LossOutput(model.loss(ids[rows]) * targets, targets)
 
-    most = piece_length(token_bytes(model.model))
+    most = micro_batch_tokens(token_bytes(model.model))
     optimizer = optim.AdamW(model.parameters(), workloads.LEARNING_RATE)
     batches = RowBatches(np.full(batch, length), batch, 0, most)
     loop = Loop(model, objective, batches, optim.Updater(optimizer, clip_norm=1.0))

@@ -244,3 +244,17 @@ def test_a_model_of_another_kind_names_its_loader(tmp_path, base):
 def test_bad_input_is_explained(mistake, message):
     with pytest.raises(ZeroPointError, match=message):
         mistake()
+
+
+def test_sampling_leaves_the_weights_alone_meanwhile(monkeypatch):
+    model, seen, noise_in = DDPM((4, 4), widths=(8,)), [], DDPM._noise_in
+    model.fit(np.linspace(0, 1, 64).reshape(4, 4, 4), 3, verbose=False)
+    weights = model.state_dict()
+
+    def looking(*arguments):  # as another thread might, at that moment
+        seen.append(model.state_dict())
+        return noise_in(*arguments)
+
+    monkeypatch.setattr(DDPM, "_noise_in", looking)
+    model.sample(1, steps=1)
+    np.testing.assert_equal(seen, [weights])

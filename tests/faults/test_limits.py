@@ -8,7 +8,7 @@ import pytest
 from tests.tiny import change_json
 from zeropoint import Model, Sequential, ZeroPoint, ZeroPointError, nn
 from zeropoint.data.loading import read_texts
-from zeropoint.keras import effort
+from zeropoint.keras import description
 from zeropoint.text.chat_template import render_chat_template
 
 DEEP = "[" * 65 + "]" * 65
@@ -143,7 +143,7 @@ def test_saved_graphs(tmp_path, capped, change, message):
 
 
 def test_a_graph_that_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(effort, "MAX_CALLS", 5)
+    monkeypatch.setattr(description, "MAX_CALLS", 5)
     with pytest.raises(ZeroPointError, match=r"Can't save.*limit of 5 layers"):
         Sequential([nn.Input(4), nn.Dense(4), nn.Dense(4)]).save(tmp_path / "model")
     assert not list(tmp_path.iterdir())

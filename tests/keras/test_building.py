@@ -3,7 +3,7 @@ import pytest
 
 from tests.keras.samples import WAYS, Classifier, X, assert_same_weights, two_towers
 from zeropoint import Model, Sequential, ZeroPointError, nn
-from zeropoint.keras.tracing import trace
+from zeropoint.keras.summary import trace
 
 
 def built(make):

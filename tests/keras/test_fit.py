@@ -1,10 +1,24 @@
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
-from tests.keras.samples import LOSS, WAYS, X, Y, assert_same_weights, compiled, two_towers
+from tests.keras.samples import (
+    LOSS,
+    WAYS,
+    X,
+    Y,
+    assert_same_weights,
+    compiled,
+    layers,
+    sequential,
+    two_towers,
+)
 from zeropoint import Callback, Dataloader, EarlyStopping, Sequential, ZeroPointError, nn, optim
 from zeropoint.base.threads import using_threads
-from zeropoint.keras import feed
 
 
 @pytest.mark.parametrize("make", WAYS)
@@ -84,22 +98,22 @@ def test_left_out_labels_weigh_nothing_at_any_batch_size():
 
 
 @pytest.mark.parametrize(
-    ("middle", "pieces"),
+    ("middle", "micro_batches"),
     [(nn.ReLU, 2), (nn.BatchNormalization, 1), (lambda: nn.Lambda(lambda x: x - x.mean(0)), 1)],
 )
-def test_threads_share_a_batch_only_if_that_changes_nothing(middle, pieces, monkeypatch):
+def test_threads_share_a_batch_only_if_that_changes_nothing(middle, micro_batches, monkeypatch):
     class Count(Callback):
         def on_step(self, loop, row):
-            counts.append(len(loop.outcomes))
+            counts.append(len(loop.outputs))
 
-    monkeypatch.setattr(feed, "SMALLEST_PIECE", 1)
+    monkeypatch.setattr("zeropoint.keras.compile.SMALLEST_MICRO_BATCH", 1)
     results, counts = [], []
     for threads in (1, 2):
         model = compiled(lambda: Sequential([nn.Dense(5), middle(), nn.Dense(3)]), "sgd")
         with using_threads(threads):
             model.fit(X, Y, batch_size=25, callbacks=[Count()], verbose=False)
         results.append(model.predict(X))
-    assert counts == [1, 1, pieces, pieces]
+    assert counts == [1, 1, micro_batches, micro_batches]
     np.testing.assert_allclose(*results, atol=1e-6)
 
 
@@ -194,3 +208,65 @@ def test_a_run_that_diverges_says_so():
     model.compile("mse", optim.SGD(lr=1e6))
     with pytest.raises(ZeroPointError, match="lower learning rate"):
         model.fit(X, Y, epochs=9, verbose=False)
+
+
+def changed_layers(model, before):
+    now = model.state_dict()
+    return {int(name.split(".")[1]) for name in now if not np.array_equal(now[name], before[name])}
+
+
+def test_a_layer_that_is_not_trainable_stays_as_it_is():
+    model = compiled()
+    model.predict(X)
+    model.layers[0].trainable = model.layers[1].trainable = False  # Dense and BatchNormalization
+    before = model.state_dict()
+    model.fit(X, Y, verbose=False)
+    assert changed_layers(model, before) == {4}
+
+
+def test_a_callback_can_unfreeze_a_layer():
+    class Thaw(Callback):
+        def on_epoch(self, loop):
+            seen.append(changed_layers(model, before))
+            model.layers[0].trainable = True
+
+    model = compiled(lambda: Sequential([nn.Input(4), nn.Dense(4), nn.Dense(3)]))
+    model.layers[0].trainable, before, seen = False, model.state_dict(), []
+    model.fit(X, Y, 2, callbacks=[Thaw()], verbose=False)
+    assert seen == [{1}, {0, 1}]
+
+
+@pytest.mark.parametrize("other", ["predict", "evaluate", "summary"])
+def test_inference_on_one_thread_is_not_disturbed_by_another(other):
+    """One call starts first and ends first, while a `predict` is held in the middle."""
+    entered, resumed = ({name: threading.Event() for name in ("first", "later")} for _ in range(2))
+
+    def hold(x):
+        if (name := threading.current_thread().name[:5]) in entered:
+            entered[name].set()
+            assert resumed[name].wait(60)
+        return x
+
+    model = compiled(lambda: Sequential([nn.Lambda(hold), *layers()]))
+    model.fit(X, Y, verbose=False)
+    arguments = {"predict": (X,), "evaluate": (X, Y), "summary": ()}[other]
+    call, weights = functools.partial(getattr(model, other), *arguments), model.state_dict()
+    expected, calls = [call(), model.predict(X)], {"first": call, "later": lambda: model.predict(X)}
+    with ExitStack() as stack:
+        futures = []
+        for name, function in calls.items():
+            futures.append(stack.enter_context(ThreadPoolExecutor(1, name)).submit(function))
+            assert entered[name].wait(60)
+        for name, future in zip(calls, futures, strict=True):
+            resumed[name].set()
+            wait([future])
+    np.testing.assert_equal([future.result() for future in futures], expected)
+    np.testing.assert_equal(model.state_dict(), weights)
+
+
+def test_four_threads_predict_alike_from_the_first_call_on():
+    x, model = np.tile(X, (20, 1)), sequential()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model.predict, [x] * 40))
+    np.testing.assert_equal(results, [(alone := sequential()).predict(x)] * 40)
+    assert_same_weights(model, alone)

@@ -1,11 +1,14 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.frozen.uses import fit_graph
 from tests.keras.samples import LOSS, WAYS, Classifier, X, Y, assert_same_weights, compiled
 from zeropoint import (
     Callback,
@@ -129,6 +132,80 @@ def test_a_folder_is_never_taken_over_by_accident(tmp_path):
     assert fit(resume=True, epochs=4).epoch == [1, 2, 3, 4]
     fit(overwrite=True)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-4"]
+
+
+class Wrapped(Model):
+    """Its activation is an argument of no constructor that config.json records."""
+
+    activation = "relu"
+
+    def __init__(self):
+        self.hidden, self.head = nn.Dense(8, self.activation), nn.Dense(3)
+
+    def forward(self, x):
+        return self.head(self.hidden(x))
+
+
+def resume(model, folder, epochs=1):
+    model.compile(LOSS)
+    return model.fit(X, Y, epochs, callbacks=[Checkpoint(folder)], resume=True, **QUIET)
+
+
+@pytest.mark.parametrize(
+    "make", [Wrapped, lambda: Sequential([nn.Dense(8, Wrapped.activation), nn.Dense(3)])]
+)
+def test_resuming_with_another_activation_says_which_layer(make, tmp_path, monkeypatch):
+    resume(make(), tmp_path)
+    monkeypatch.setattr(Wrapped, "activation", "tanh")
+    (model := make()).predict(X)
+    before = model.state_dict()
+    with pytest.raises(ZeroPointError, match=r"(hidden|layers.0) is .*tanh.* and was .*relu"):
+        resume(model, tmp_path, 2)
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_the_same_layers_written_another_way_resume(tmp_path, caplog):
+    resume(Sequential([nn.Dense(8, "relu"), nn.Dense(3)]), tmp_path)
+    hidden = nn.Dense(units=np.int64(8), activation="relu", use_bias=True, name="hidden")
+    assert resume(Sequential([nn.Input(4), hidden, nn.Dense(3)]), tmp_path, 2).epoch == [1, 2]
+    assert "other outputs" not in caplog.text
+
+
+def test_resuming_with_a_changed_forward_is_mentioned(tmp_path, monkeypatch, caplog):
+    resume(Wrapped(), tmp_path)
+    monkeypatch.setattr(Wrapped, "forward", lambda self, x: self.head(2 * self.hidden(x)))
+    resume(Wrapped(), tmp_path, 2)
+    assert "gives other outputs" in caplog.text
+
+
+def test_a_fit_of_the_first_release_refuses_other_layers(tmp_path):
+    stored = Path(__file__).parents[1] / "frozen/format1/graph-run"
+    model = Model.load(shutil.copytree(stored, tmp_path / "run") / "checkpoints/step-4")
+    for config in tmp_path.glob("run/**/config.json"):
+        config.write_text(config.read_text().replace('"tanh"', '"relu"'))
+    with pytest.raises(ZeroPointError, match=r"'tanh'.* and was .*'relu'"):
+        fit_graph(model, tmp_path / "run")
+
+
+def test_trainable_survives_loading_and_resuming(tmp_path, caplog):
+    model = WAYS[1]()
+    model.trainable, model.layers[-1].trainable = False, True
+    before = model.state_dict()
+    resume(model, tmp_path)
+    loaded = Model.load(tmp_path)
+    assert [layer.trainable for layer in loaded.layers] == [False] * 4 + [True]
+
+    def changed():
+        return {name for name, x in loaded.state_dict().items() if (x != before[name]).any()}
+
+    loaded.fit(X, Y, 2, callbacks=[Checkpoint(tmp_path)], resume=True, **QUIET)
+    assert changed() == {"layers.4.weight", "layers.4.bias"} and "Frozen" not in caplog.text
+    loaded.layers[-1].bias.requires_grad = False
+    loaded.fit(X, Y, 3, callbacks=[Checkpoint(tmp_path)], resume=True, **QUIET)
+    assert "but not both: layers.4.bias" in caplog.text
+    loaded.trainable = loaded.layers[-1].bias.requires_grad = True
+    loaded.fit(X, Y, **QUIET)
+    assert changed() == set(before)
 
 
 def test_custom_code_is_asked_for_by_name(tmp_path, caplog):

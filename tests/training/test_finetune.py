@@ -1,17 +1,18 @@
+import copy
+import importlib
 import json
-import time
+import sys
 
 import numpy as np
 import pytest
 
-from tests.tiny import PAIRS, tiny_model, write_rows
-from zeropoint import Tensor, ZeroPoint, ZeroPointError
+from tests.tiny import PAIRS, run_command, tiny_model, write_rows
+from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.run_folder import RunFolder
-from zeropoint.training.workers import LossOutput, Workers
 
 
 def trained(**settings):
@@ -55,31 +56,19 @@ def test_recomputing_changes_no_weight(lora):
     np.testing.assert_equal(frugal.state_dict(), plain.state_dict())
 
 
-def test_sums_do_not_depend_on_which_thread_ends_first():
-    weight, terms = Tensor([1.0], requires_grad=True), np.float32([1e8, 1, -1e8, 1])
-
-    def objective(index):
-        time.sleep(0.05 * (index == 0))
-        return LossOutput(weight * terms[index], 0.25)
-
-    with using_threads(2), Workers() as workers:
-        workers.differentiate(objective, {n: n for n in range(4)}, [weight], [0])
-    assert weight.grad.item() == 1  # With the first term last, it would be 0.
-
-
-def test_pieces_hold_every_row_once_and_stay_small():
+def test_micro_batches_hold_every_row_once_and_stay_small():
     lengths = np.random.default_rng(0).integers(2, 100, 50)
-    batches = RowBatches(lengths, 16, seed=0, piece_length=200)
-    pieces = [piece for batch in batches.epoch(0) for piece in batches.divide([batch], 2)]
-    assert sorted(np.concatenate(pieces)) == list(range(50))
-    assert max(lengths[piece].sum() for piece in pieces) <= 300
+    batches = RowBatches(lengths, 16, seed=0, max_tokens=200)
+    parts = [part for batch in batches.epoch(0) for part in batches.divide([batch], 2)]
+    assert sorted(np.concatenate(parts)) == list(range(50))
+    assert max(lengths[part].sum() for part in parts) <= 300
     assert next(batches.epoch(0)).tolist() != next(batches.epoch(1)).tolist()
 
 
 def test_one_long_row_does_not_pad_many_short_ones():
     lengths = np.array([128] + [6] * 63)
-    pieces = RowBatches(lengths, 64, None, 256).divide([np.arange(64)], 2)
-    assert max(len(piece) * lengths[piece].max() for piece in pieces) <= 512
+    parts = RowBatches(lengths, 64, None, 256).divide([np.arange(64)], 2)
+    assert max(len(part) * lengths[part].max() for part in parts) <= 512
 
 
 def test_evaluation_is_weighted_by_tokens():
@@ -126,7 +115,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
 def test_a_used_folder_is_refused_until_overwrite_is_given(tmp_path):
     trained(out=tmp_path, steps=10, save_every=1)
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(ZeroPointError, match="--overwrite"):
+    with pytest.raises(ZeroPointError, match="overwrite=True"):
         trained(out=tmp_path, steps=1)
     with pytest.raises(ZeroPointError, match=r"absent.txt"):
         tiny_model().finetune(tmp_path / "absent.txt", out=tmp_path, overwrite=True)
@@ -174,7 +163,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 def test_a_run_that_cannot_fit_is_refused_and_leaves_the_model_alone(monkeypatch):
     model = tiny_model()
     monkeypatch.setattr(machine, "free_memory", lambda: 100_000)
-    with pytest.raises(ZeroPointError, match=r"needs at least .* Try --lora"):
+    with pytest.raises(ZeroPointError, match=r"needs at least .* Try lora=8"):
         model.finetune(PAIRS, lora=2)
     assert not any("adapter" in name for name in model.state_dict())
     assert all(parameter.requires_grad for parameter in model.parameters())
@@ -190,7 +179,7 @@ def test_a_run_that_cannot_fit_is_refused_and_leaves_the_model_alone(monkeypatch
         ({"optimizer": "adamm"}, "adamw"),
         ({"seq_len": 5000}, "context"),
         ({"seq_len": 4}, "answer"),
-        ({"merge": True}, "--lora"),
+        ({"merge": True}, "with lora"),
         ({"optimizer": "sgd", "weight_decay": 0.1}, "sgd has none"),
         ({"push": "me/x"}, "output folder"),
         ({"val_fraction": 0.5, "val_data": PAIRS}, "not both"),
@@ -220,3 +209,45 @@ def test_resuming_says_what_differs(base, tmp_path, change, message):
     tiny_model(seed=settings.pop("model_seed")).save_pretrained(base)
     with pytest.raises(ZeroPointError, match=message):
         ZeroPoint.from_pretrained(base).finetune(out=out, resume=True, **settings)
+
+
+def test_a_run_shows_its_first_example(caplog):
+    trained(steps=1)
+    assert "user: Say a<|endoftext|>assistant: [[a!<|endoftext|>]]" in caplog.text
+    assert "Say be" not in caplog.text
+
+
+def test_a_dry_run_shows_several_and_changes_nothing(base, tmp_path, capsys):
+    model, files = ZeroPoint.from_pretrained(base), sorted(tmp_path.rglob("*"))
+    before = copy.deepcopy((model.state_dict(), model.generation_config))
+    rows = [{"text": "Plain text."}, *PAIRS]
+    for out in (None, tmp_path / "run", base):
+        assert model.finetune(rows, out=out, lora=2, dry_run=True, push="me/x") == []
+        shown = capsys.readouterr().out
+        assert "P[[lain text.<|endoftext|>]]" in shown and "[[be!be!<|endoftext|>]]" in shown
+    np.testing.assert_equal((model.state_dict(), model.generation_config), before)
+    assert sorted(tmp_path.rglob("*")) == files
+
+
+def test_only_a_dry_run_needs_no_folder(base, tmp_path):
+    arguments = ["finetune", base, "--data", write_rows(tmp_path / "rows.jsonl")]
+    assert "[[a!" in run_command(*arguments, "--dry-run").stdout
+    assert "Missing option '--out'" in run_command(*arguments, succeeds=False).stderr
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "new/" + "a" * 300, "file/run", "loop/run"])
+def test_a_folder_that_cannot_be_reached_gets_one_message(tmp_path, name):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    for resume in (False, True):
+        with pytest.raises(ZeroPointError, match=r"Can't (open|write)"):
+            trained(out=tmp_path / name, resume=resume)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_folder_is_locked_on_a_system_without_flock(tmp_path, monkeypatch):
+    importlib.import_module("filelock")  # It has its own way to lock on each system.
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    with RunFolder(tmp_path).claimed(), pytest.raises(ZeroPointError, match="Another run"):
+        trained(out=tmp_path)
+    assert len(trained(out=tmp_path, steps=1)[1]) == 1

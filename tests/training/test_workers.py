@@ -1,4 +1,4 @@
-"""Threads that add up the gradients of a batch's pieces."""
+"""Threads that add up the gradients of micro-batches."""
 
 import threading
 
@@ -9,16 +9,16 @@ from zeropoint.base.threads import using_threads
 from zeropoint.training.workers import LossOutput, Workers
 
 
-def test_a_piece_that_is_ready_first_is_added_in_its_turn():
-    weight, last_is_ready = Tensor(np.ones(3, np.float32), requires_grad=True), threading.Event()
+def test_sums_do_not_depend_on_which_thread_ends_first():
+    weight, terms = Tensor([1.0], requires_grad=True), np.float32([1, 1e8, -1e8, 0])
+    last_has_begun = threading.Event()
 
-    def objective(factor):
-        if factor == 1:
-            last_is_ready.set()
-        last_is_ready.wait()
-        return LossOutput((weight * factor).sum(), 1)
+    def objective(index):
+        if index == 3:  # The other thread has added 1 and 2 by now.
+            last_has_begun.set()
+        assert index > 0 or last_has_begun.wait(60)
+        return LossOutput(weight * terms[index], 0.25)
 
-    pieces = dict(enumerate([1e9, -1e9, 1]))  # In another order, the 1 is lost in rounding.
-    with using_threads(3), Workers() as workers:
-        workers.differentiate(objective, pieces, [weight], [0])
-    assert (weight.grad == 1).all()
+    with using_threads(2), Workers() as workers:
+        workers.differentiate(objective, {n: n for n in range(4)}, [weight], [0])
+    assert weight.grad.item() == 0  # Added after 1 and 2, the first term would not be lost.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -19,13 +19,14 @@ from zeropoint.base.machine import require_memory
 from zeropoint.base.notices import notice
 from zeropoint.base.threads import using_threads
 from zeropoint.functional.random import generator
-from zeropoint.keras.arrays import as_arrays
-from zeropoint.keras.dataloader import is_stream
+from zeropoint.keras.data import as_arrays, is_stream
 from zeropoint.keras.history import History
 from zeropoint.keras.model import Model
+from zeropoint.keras.saving import ModelKind
 from zeropoint.models.diffusion import UNet, denoise, mix
 from zeropoint.nn.initializers import Shape
 from zeropoint.nn.symbols import trial
+from zeropoint.training.saving import Snapshot
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
@@ -41,9 +42,7 @@ class DDPM(Model):
     """
 
     per_example = True
-    _model_type = "zeropoint_ddpm"
-    _pipeline_tag = "unconditional-image-generation"
-    _usage = "diffusion"
+    _kind = ModelKind("zeropoint_ddpm", "unconditional-image-generation", "diffusion")
 
     def __init__(self, image_shape: Sequence[int], widths: Sequence[int] = (32, 48, 64)) -> None:
         self.image_shape = checked_shape(image_shape)
@@ -95,8 +94,7 @@ class DDPM(Model):
         self, images: Any, batch_size: int | None = None
     ) -> dict[str, float]:
         """The loss of the averaged weights on `images`."""
-        with self._averaged():
-            return super().evaluate(*self._examples(images), batch_size)
+        return Model.evaluate(self._averaged(), *self._examples(images), batch_size)
 
     def predict(self, x: Any, batch_size: int | None = None) -> NoReturn:
         """Not for this kind of model."""
@@ -116,21 +114,20 @@ class DDPM(Model):
         adds_noise = checks.choice(
             "sampler", sampler or default, {"ancestral": True, "ddim": False}
         )
-        n, steps = (
-            checks.integer("n", n),
-            ANCESTRAL_STEPS if steps is None else checks.integer("steps", steps),
-        )
+        n = checks.integer("n", n)
+        steps = ANCESTRAL_STEPS if steps is None else checks.integer("steps", steps)
         rng = np.random.default_rng(None if seed is None else checks.integer("seed", seed, least=0))
         require_memory(8 * n * math.prod(self._shape), f"Sampling {n:,} images", "Ask for fewer.")
         x = rng.standard_normal((n, *self._shape), np.float32)
         size = max(_PIXELS_AT_ONCE // (self._shape[0] * self._shape[1]), 1)
+        model = self._averaged()
 
         def predict(noisy: np.ndarray, times: np.ndarray) -> np.ndarray:
             bar.update(len(noisy))
-            return self._noise_in(noisy, times).data
+            return model._noise_in(noisy, times).data
 
         bar = tqdm(total=n * steps, unit="step", leave=False, disable=None)  # only on a terminal
-        with bar, using_threads(), trial(self), self._averaged():
+        with bar, using_threads(), trial(model):
             for batch in np.split(x, range(size, n, size)):
                 batch[:] = denoise(predict, batch, steps, rng if adds_noise else None)
         return (x.reshape(n, *self.image_shape) + 1) / 2
@@ -140,11 +137,6 @@ class DDPM(Model):
         super().load_state_dict(state)
         if (averager := self.updater.averager) is not None:
             averager._bind(averager.params)
-
-    def save(self, folder: str | PathLike[str], *, with_optimizer: bool = True) -> None:
-        """The optimizer's state holds the averaged weights. Without it, they are the ones saved."""
-        with nullcontext() if with_optimizer else self._averaged():
-            super().save(folder, with_optimizer=with_optimizer)
 
     def save_pretrained(self, folder: str | PathLike[str], *, with_optimizer: bool = False) -> None:
         """Write the averaged weights, or `with_optimizer`, all that `fit` needs to go on."""
@@ -161,9 +153,22 @@ class DDPM(Model):
         """Load a folder or a Hub repo. `access` has the keywords of `Model.load`."""
         return cast(DDPM, cls.load(source, **access))
 
-    def _averaged(self) -> AbstractContextManager[None]:
+    def _snapshot(self, with_optimizer: bool) -> Snapshot:
+        """The optimizer's state holds the averaged weights. Without it, they are the ones saved."""
+        return Model._snapshot(self if with_optimizer else self._averaged(), with_optimizer)
+
+    def _averaged(self) -> Self:
+        """A copy with the averaged weights. This model stays as it is, for other threads."""
         averager = self.updater.averager
-        return nullcontext() if averager is None else averager.applied()
+        if averager is None or not (averages := averager._averages()):
+            return self
+        params = averager.params
+        memo = {id(params[index].data): average for index, average in averages.items()}
+        parts = {name: part for name, part in vars(self).items() if not name.startswith("_")}
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self) | copy.deepcopy(parts, memo))
+        twin._trains_all = False  # The optimizer is shared, and stays bound to this model.
+        return twin
 
     def _examples(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """The `x` and `y` of a Model: images from 0 to 1, and the error wanted, which is none."""

@@ -246,7 +246,7 @@ class Pretrained(Module, ABC):
         from zeropoint.training.config import TrainConfig  # Inference needn't wait for these.
         from zeropoint.training.finetune import Output, finetune
 
-        given = TrainConfig.checked(settings, "The run")
+        given = TrainConfig.checked(settings)
         output = Output(out, resume, overwrite, push, private)
         history = finetune(self._task(data, val_data, given), given, output)
         if out is not None and not settings.get("dry_run"):

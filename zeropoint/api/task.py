@@ -20,9 +20,9 @@ from zeropoint.data.files import select_data, training_data
 from zeropoint.hub.layout import FORMAT_KEY
 from zeropoint.hub.source import Source
 from zeropoint.nn import Module, lora
-from zeropoint.training.batches import RowBatches, micro_batch_tokens
+from zeropoint.training.batches import Footprint, RowBatches, micro_batch_tokens
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.finetune import Footprint, Rows
+from zeropoint.training.finetune import Rows
 from zeropoint.training.loop import evaluate
 from zeropoint.training.objectives.base import TrainingObjective, token_bytes
 

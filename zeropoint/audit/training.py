@@ -9,11 +9,10 @@ import numpy as np
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit.corpus import digest
 from zeropoint.autograd import Tensor
-from zeropoint.base.settings import Settings
 from zeropoint.functional.losses import IGNORED
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.training.batches import RowBatches
-from zeropoint.training.config import make_updater
+from zeropoint.training.config import TrainConfig, make_updater
 from zeropoint.training.loop import Callback, Loop, Row
 from zeropoint.training.workers import LossOutput, Workers
 
@@ -57,8 +56,8 @@ def train(
         return LossOutput(model.loss(ids[rows], labels[rows]) * targets, targets)
 
     batches = RowBatches(np.full(len(ids), ids.shape[1]), batch_size, seed, _MICRO_BATCH_TOKENS)
-    recipe = Settings(RECIPE | {"lr": rate, "steps": steps}, "The comparison")
-    updater = make_updater(recipe, [p for p in model.parameters() if p.requires_grad])
+    config = TrainConfig.checked(RECIPE | {"lr": rate, "steps": steps})
+    updater = make_updater(config, [p for p in model.parameters() if p.requires_grad])
     started = time.process_time()
     Loop(model, objective, batches, updater, steps, seed=seed).run([log])
     seconds = round(time.process_time() - started, 1)

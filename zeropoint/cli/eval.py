@@ -22,7 +22,7 @@ def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **f
 
     A BERT classifier is scored on the rows' labels, and another BERT model on masked words.
     """
-    recipe = TrainConfig.checked(flags, "The command")
-    results = load()._evaluate(data, recipe)
+    config = TrainConfig.checked(flags)
+    results = load()._evaluate(data, config)
     lines = (f"{name + ':':<15}{round(value, 4):,}" for name, value in results.items())
     click.echo(json.dumps(results) if as_json else "\n".join(lines))

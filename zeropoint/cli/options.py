@@ -146,8 +146,28 @@ reading_flags = together(
     encoding_flag,
 )
 
+
+def _required_unless_dry_run(context: click.Context, flag: click.Parameter, value: Any) -> Any:
+    if value is None and not context.params.get("dry_run"):
+        raise click.MissingParameter(ctx=context, param=flag)
+    return value
+
+
 training_flags = together(
-    click.option("--out", required=True, metavar="DIR", help="The folder for the results."),
+    click.option(
+        "--out",
+        required=True,
+        default=lambda: None,
+        callback=_required_unless_dry_run,
+        metavar="DIR",
+        help="The folder for the results. A dry run needs none.",
+    ),
+    click.option(
+        "--dry-run",
+        is_flag=True,
+        is_eager=True,
+        help="Show some examples, with what is learned marked, and stop.",
+    ),
     _flag("--steps", int, "How many updates to make.", f"by --epochs; {_PRESETS}"),
     _flag("--epochs", int, "Or how many times to read the data.", "1, or up to 10 of a small file"),
     reading_flags,

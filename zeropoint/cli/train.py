@@ -14,10 +14,9 @@ from zeropoint.data import Data
 from zeropoint.distributed import world
 from zeropoint.distributed.data_parallel import broadcast_checkpoint
 from zeropoint.hub.layout import STATE
-from zeropoint.hub.source import open_source
+from zeropoint.hub.source import Source, open_source
 from zeropoint.training.config import TrainConfig
-from zeropoint.training.output import Output
-from zeropoint.training.run import run_training
+from zeropoint.training.finetune import Output, finetune
 from zeropoint.training.run_folder import RunFolder
 
 
@@ -55,16 +54,13 @@ def command(data: Data | None, val_data: Data | None, **flags: Any) -> None:
     output = Output(
         **{key: flags.pop(key) for key in ("out", "resume", "overwrite", "push", "private")}
     )
-    recipe = TrainConfig.checked(flags, "The command")
+    given = TrainConfig.checked(flags)
     if data is None:
         notice("No --data was given, so the text is the manual that comes with Python.")
         data = presets.python_manual()
     preset = presets.PRESETS[design["preset"] or "tiny"]
-    folder = RunFolder(output.out or "")
-    with broadcast_checkpoint(
-        world(), lambda: folder.newest() if output.resume else None
-    ) as stored:
-        settled = recipe.over(TrainConfig.stored_in(stored))
+    with broadcast_checkpoint(world(), lambda: _to_resume(output)) as stored:
+        settled = given.over(TrainConfig.stored_in(stored))
         model = None
         if stored and not any(design.values()):
             model = ZeroPoint.from_pretrained(stored.path(STATE).parent)
@@ -77,7 +73,11 @@ def command(data: Data | None, val_data: Data | None, **flags: Any) -> None:
         model = presets.new_model(
             design["arch"] or "zeropoint", preset, changes, tokenizer, settled
         )
-    run_training(preset.task(model, data, val_data), recipe, output)
+    finetune(preset.task(model, data, val_data), given, output)
+
+
+def _to_resume(output: Output) -> Source | None:
+    return RunFolder(output.out).newest() if output.out is not None and output.resume else None
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:

@@ -6,24 +6,50 @@ stay shared. Only ZeroPoint's own names and those that the user supplies are loo
 imports nothing and runs no code from the file.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from zeropoint import functional as F
 from zeropoint import nn
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.keras.effort import check_effort
 from zeropoint.nn.calls import made_by
 from zeropoint.nn.symbols import Symbol, call_symbol, in_order, pick
 
+MAX_CALLS = 20_000
+MAX_INPUT_VALUES = 50_000_000
+_OPEN_SIZE = 32  # A size that is None is tried with about this many.
+
 Names = Mapping[str, Callable[..., Any]]
+Entry = Mapping[str, Any]
+Kind = TypeVar("Kind", bound=type)
+
+# What a description may call without the user supplying it.
+_BUILT_IN: dict[str, Callable[..., Any]] = {
+    item.__name__: item
+    for item in (
+        *(getattr(nn, name) for name in nn.__all__ if name[0].isupper()),
+        *(getattr(F, name) for name in F.__all__),
+        *(getattr(nn.initializers, name) for name in nn.initializers.__all__),
+        *nn.losses.BY_NAME.values(),
+        *nn.metrics.BY_NAME.values(),
+        pick,
+    )
+}
 
 
 class MissingCode(ZeroPointError):
     """A description names a class or a function that was not supplied."""
+
+
+def built_in(kind: Kind) -> Kind:
+    """Let descriptions name this class, as they do the layers."""
+    _BUILT_IN[kind.__name__] = kind
+    return kind
 
 
 def describe(values: list[Any], custom: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +59,7 @@ def describe(values: list[Any], custom: dict[str, Any]) -> dict[str, Any]:
     """
     writer = _Writer(custom)
     result = writer.encode(values)
-    check_effort(writer.entries, "Can't save the model: it")  # It could not be loaded.
+    _check_limits(writer.entries, "Can't save the model: it")  # It could not be loaded.
     return {"entries": writer.entries, "result": result, "custom": list(writer.needed)}
 
 
@@ -47,8 +73,8 @@ def rebuild(description: Any, count: int, custom: Names, where: str) -> list[Any
                 f"{where} uses code that is not part of ZeroPoint: {listing(missing)}. Pass it "
                 f"in, as with Model.load(source, custom_objects={{{example}}})."
             )
-        check_effort(description["entries"], where)
-        reader = _Reader({**_built_in(), **{f"custom:{name}": custom[name] for name in needed}})
+        _check_limits(description["entries"], where)
+        reader = _Reader({**_BUILT_IN, **{f"custom:{name}": custom[name] for name in needed}})
         for entry in description["entries"]:
             reader.add(entry)
         return [reader.decode(description["result"][index]) for index in range(count)]
@@ -68,19 +94,46 @@ def rebuilding(where: str) -> Iterator[None]:
         ) from error
 
 
-def _built_in() -> dict[str, Callable[..., Any]]:
-    from zeropoint.keras.model import Model
-    from zeropoint.keras.sequential import Sequential
+def layer_settings(model: nn.Module) -> dict[str, str]:
+    """Each layer's class and arguments by its path, such as "Dense(units=8, activation='relu')".
 
-    found = [
-        *(getattr(nn, name) for name in nn.__all__ if name[0].isupper()),
-        *(getattr(F, name) for name in F.__all__),
-        *(getattr(nn.initializers, name) for name in nn.initializers.__all__),
-        *nn.losses.BY_NAME.values(),
-        *nn.metrics.BY_NAME.values(),
-        *(Model, Sequential, pick),
-    ]
-    return {item.__name__: item for item in found}
+    Equal calls give equal text, however they were written. The package's private layers are left
+    out, as a later release may make them otherwise.
+    """
+    parts = {id(part) for _, part in model.named_modules()}
+
+    def text(value: Any) -> str:
+        """Empty for symbols and the model's layers, which have their own entries."""
+        if isinstance(value, Symbol) or id(value) in parts:
+            return ""
+        if isinstance(value, list | tuple | dict):
+            items = list(map(text, value.items() if isinstance(value, dict) else value))
+            return f"[{', '.join(items)}]" if all(items) else ""
+        if made_by(value) is not None:
+            return call_text(value)
+        if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+            return repr(float(value)).removesuffix(".0")
+        is_plain = value is None or isinstance(value, bool | str)
+        return repr(value if is_plain else getattr(value, "__name__", type(value).__name__))
+
+    def call_text(value: Any) -> str:
+        maker, args, kwargs = value._made_by
+        try:
+            signature = inspect.signature(maker.__init__ if isinstance(maker, type) else maker)
+            given = signature.bind_partial(*[None] * isinstance(maker, type), *args, **kwargs)
+        except (TypeError, ValueError):  # A constructor that took other arguments than it declares.
+            return maker.__name__
+        shown = (
+            f"{name}={text(x)}"
+            for name, x in list(given.arguments.items())[isinstance(maker, type) :]
+            if name != "name" and text(x) not in ("", text(signature.parameters[name].default))
+        )
+        return f"{maker.__name__}({', '.join(shown)})"
+
+    def is_public(kind: type) -> bool:
+        return kind.__name__ in _BUILT_IN or not kind.__module__.startswith("zeropoint.")
+
+    return {path: call_text(part) for path, part in model.named_modules() if is_public(type(part))}
 
 
 class _Writer:
@@ -88,7 +141,6 @@ class _Writer:
         self.entries: list[dict[str, Any]] = []
         self.custom, self.needed = custom, dict[str, Any]()
         self._numbers: dict[int, int] = {}
-        self._built_in = _built_in()
 
     def encode(self, value: Any) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
@@ -126,7 +178,7 @@ class _Writer:
 
     def _name(self, code: Any) -> str:
         name = stem = getattr(code, "__name__", type(code).__name__)
-        if self._built_in.get(name) is code:
+        if _BUILT_IN.get(name) is code:
             return name
         number = 1
         while self.custom.setdefault(name, code) is not code:  # Every lambda has the same name.
@@ -168,3 +220,53 @@ class _Reader:
             case {"code": name}:
                 return self.names[name]
         return value
+
+
+def _check_limits(entries: Sequence[Entry], where: str) -> None:
+    """Refuse entries that would be too much work to follow. A model used twice counts twice."""
+    calls: list[int] = []  # for each entry, the layers that running it once runs
+    total = 0
+    for entry in entries:
+        if "name" in entry:  # A module runs those that it is given, and all of a graph.
+            parts = _parts(entry, entries, MAX_CALLS - total)
+            calls.append(1 + sum(calls[number] for number in parts))
+        else:
+            calls.append(sum(calls[number] for number in _references(entry["call"])) or 1)
+        if (total := total + calls[-1]) > MAX_CALLS:
+            raise ZeroPointError(
+                f"{where} has more than the limit of {MAX_CALLS:,} layers and calls."
+            )
+        if entry["call"] == {"code": "Input"}:
+            _check_input(entry["args"][0]["tuple"], where)
+
+
+def _parts(module: Entry, entries: Sequence[Entry], most: int) -> list[int]:
+    """The modules among the arguments, and once each, the symbols and what they are made from."""
+    parts: list[int] = []
+    seen: set[int] = set()
+    waiting = list(_references([module["args"], module["kwargs"]]))
+    while waiting and len(parts) <= most:
+        entry = entries[number := waiting.pop()]
+        if "name" in entry:
+            parts.append(number)
+        elif number not in seen:
+            seen.add(number)
+            parts.append(number)
+            waiting += _references([entry["args"], entry["kwargs"]])
+    return parts
+
+
+def _references(value: Any) -> Iterator[int]:
+    if isinstance(value, dict) and isinstance(value.get("entry"), int):
+        yield value["entry"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _references(item)
+
+
+def _check_input(shape: Sequence[int | None], where: str) -> None:
+    if math.prod(float(size or _OPEN_SIZE) for size in shape) > MAX_INPUT_VALUES:
+        raise ZeroPointError(
+            f"{where} has an Input of shape {tuple(shape)!s:.80}, past the limit of "
+            f"{MAX_INPUT_VALUES:,} values in one example."
+        )

@@ -11,12 +11,12 @@ import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
-from zeropoint.plots.curves import plot_curves
+from zeropoint.plots import plot_curves
 from zeropoint.training.loop import Position, Row
 
 
 class History:
-    """`history` has a list for `loss`, each metric and their `val_` twins, with an item an epoch.
+    """`history` has a list for `loss`, each metric and the same with `val_`, with an item an epoch.
 
     `epoch` has the numbers of those epochs, counting from 1 over all of the model's training.
     """
@@ -46,8 +46,8 @@ class History:
 
 
 @dataclass
-class Progress:
-    """With the weights and the optimizer, all that continuing exactly needs."""
+class FitState:
+    """What `fit` needs, besides the weights and the optimizer, to continue exactly."""
 
     position: Position = field(default_factory=Position)
     epochs: list[Row] = field(default_factory=list)  # a row for each that has ended
@@ -57,18 +57,15 @@ class Progress:
     settings: dict[str, Any] = field(default_factory=dict)
     best_weights: dict[str, np.ndarray] = field(default_factory=dict)  # for EarlyStopping
 
-    def begin(self, settings: dict[str, Any], resume: bool) -> None:
-        """Carry on with the latest fit, or start another. That starts an unfinished epoch over."""
-        if resume and self.settings:
-            if changed := [key for key in settings if settings[key] != self.settings.get(key)]:
-                raise ZeroPointError(
-                    f"Can't resume: the {changed[0]} is not that of the run so far. Give what "
-                    "that fit was given, or leave out resume=True."
-                )
-            return
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Start another fit. If the latest one stopped inside an epoch, that epoch starts over."""
         self.position = Position(self.position.step, self.position.epoch)
         self.sums, self.weight, self.best_weights = {}, 0.0, {}
         self.first_epoch, self.settings = self.position.epoch, settings
+
+    def take_from(self, other: FitState) -> None:
+        """Become a copy of `other`."""
+        vars(self).update(vars(other))
 
     def to_json(self) -> dict[str, Any]:
         """All but the best weights. Rows are lists of pairs, to keep their order."""
@@ -82,7 +79,7 @@ class Progress:
         }
 
     @classmethod
-    def from_json(cls, run: Settings) -> Progress:
+    def from_json(cls, run: Settings) -> FitState:
         """The inverse of `to_json`."""
         try:
             sums, *epochs = (

@@ -1,8 +1,9 @@
-"""Model: a Module with compile, fit, evaluate, predict and save."""
+"""Model, a Module with compile, fit, evaluate, predict and save, and Sequential."""
 
 from __future__ import annotations
 
-import tempfile
+import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
@@ -15,49 +16,47 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.threads import using_threads
 from zeropoint.distributed import world
-from zeropoint.distributed.group import Value
 from zeropoint.functional.random import scope, seeded
-from zeropoint.hub.folders import staged
 from zeropoint.hub.source import open_source
-from zeropoint.keras import fitting, saving, summary
-from zeropoint.keras.arrays import as_arrays
-from zeropoint.keras.feed import Feed, as_loader
-from zeropoint.keras.graph import Graph
-from zeropoint.keras.history import History, Progress
-from zeropoint.keras.scoring import Choices
-from zeropoint.keras.tracing import trace
+from zeropoint.keras import saving, summary
+from zeropoint.keras.compile import CompileConfig, DataAdapter
+from zeropoint.keras.data import as_arrays, as_loader
+from zeropoint.keras.description import built_in
+from zeropoint.keras.fit import fit, held_out
+from zeropoint.keras.graph import Graph, name_by_kind
+from zeropoint.keras.history import FitState, History
 from zeropoint.nn import Input, Module
-from zeropoint.nn.symbols import symbols_in, trial
+from zeropoint.nn.calls import Call
+from zeropoint.nn.symbols import call_layer, symbols_in, trial
 from zeropoint.nn.trees import is_array, leaves, map_tree
-from zeropoint.optim.optimizer import WHOLE
 from zeropoint.training.loop import Callback, evaluate
+from zeropoint.training.saving import Snapshot
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
+_building = threading.RLock()  # A model's first call makes its weights, on one thread only.
 
+
+@built_in
 class Model(Module):
     """Give it the `inputs` and `outputs` of a functional graph, or subclass it with a `forward`.
 
     Its first weights are the same every time, unless it is made inside `nn.seeded(seed)`.
     """
 
-    # What config.json and the card say that this is, and the template of the card's example.
-    _model_type = "zeropoint_model"
-    _pipeline_tag: str | None = None
-    _usage = "model"
-
+    _kind = saving.ModelKind("zeropoint_model", None, "model")
     _graph: Graph | None = None
     _inputs: tuple[Any, ...] | None = None  # the arguments of a call, with an Input for each array
-    _choices: Choices | None = None
+    _compile_config: CompileConfig | None = None
     _updater: optim.Updater | None = None
     _trains_all = False  # whether the optimizer follows the model's list of parameters
-    _progress: Progress
+    _fit_state: FitState
     _seed: int | None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         model = super().__new__(cls, *args, **kwargs)  # So a subclass need not call __init__.
-        model._progress, rng = Progress(), scope()
+        model._fit_state, rng = FitState(), scope()
         model._seed = None if rng is None else int(rng.integers(2**63))
         return model
 
@@ -78,8 +77,14 @@ class Model(Module):
         if args and isinstance(args[0], list) and all(map(np.isscalar, leaves(args[0]))):
             args = (as_arrays(args[0], "x"), *args[1:])
         args = map_tree(_wrapped, args)
-        if self._inputs is not None or symbols_in(args[:1]):
-            return super().__call__(*args, **kwargs)
+        if self._inputs is None and not symbols_in(args[:1]):
+            with _building:
+                if self._inputs is None:
+                    return self._first_call(args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Build the layers, and note the shapes of the inputs."""
         self._name_parts()
         with seeded((scope() or 0) if self._seed is None else self._seed):
             result = super().__call__(*args, **kwargs)
@@ -109,15 +114,15 @@ class Model(Module):
         With several outputs, `loss` and `loss_weights` may be dicts by output name or lists,
         and `metrics` a dict of lists.
         """
-        choices = Choices(loss, metrics or [], loss_weights)
-        choices.check()
+        config = CompileConfig(loss, metrics or [], loss_weights)
+        config.check()
         if isinstance(optimizer, str):
             optimizer = optim.from_config({"name": optimizer})
         updater = optimizer if isinstance(optimizer, optim.Updater) else optim.Updater(optimizer)
         given, own = _ids(updater.optimizer.params), _ids(self.parameters())
         if not given <= own:
             raise ZeroPointError("The optimizer belongs to another model. Make a new one.")
-        self._choices, self._updater = choices, updater
+        self._compile_config, self._updater = config, updater
         self._trains_all = not given or given == own
 
     @property
@@ -133,7 +138,7 @@ class Model(Module):
     @property
     def history(self) -> History:
         """The results of every epoch so far, over all calls of `fit`."""
-        return History(self._progress.epochs)
+        return History(self._fit_state.epochs)
 
     def fit(
         self,
@@ -156,31 +161,27 @@ class Model(Module):
         `resume` it finishes the latest call, from a Checkpoint's folder if there is one.
         `batch_size` is 32 by default, and `seed` that of the latest call, or 0.
         """
-        if self._choices is None or self._updater is None:
+        adapter, state = self._adapter(), self._fit_state
+        if self._updater is None:
             raise ZeroPointError(_COMPILE_FIRST)
         epochs = checks.integer("epochs", epochs)
-        seed = (
-            self._progress.settings.get("seed", 0)
-            if seed is None
-            else checks.integer("seed", seed, 0)
-        )
+        seed = state.settings.get("seed", 0) if seed is None else checks.integer("seed", seed, 0)
         with (ranks := world()).together():
             loader = as_loader(x, y, batch_size, shuffle)
             with seeded(scope() or seed):  # for the weights of a model that is not built yet
-                training = Feed(self, self._choices, loader, seed, ranks.size)
+                training = adapter(loader, seed, ranks.size)
             try:
-                training.loader, rest = fitting.held_out(loader, validation_data, validation_split)
-                validation = None if rest is None else Feed(self, self._choices, rest)
+                training.loader, rest = held_out(loader, validation_data, validation_split)
+                validation = None if rest is None else adapter(rest)
             except ZeroPointError as error:
                 raise ZeroPointError(f"The validation data can't be used. {error}") from None
-            return fitting.fit(self, training, validation, epochs, callbacks or [], resume, verbose)
+            spec, callbacks = self._spec(), callbacks or []
+            return fit(self, spec, state, training, validation, epochs, callbacks, resume, verbose)
 
     def evaluate(self, x: Any, y: Any = None, batch_size: int | None = None) -> dict[str, float]:
         """The mean loss and metrics."""
-        if self._choices is None:
-            raise ZeroPointError(_COMPILE_FIRST)
-        feed = Feed(self, self._choices, as_loader(x, y, batch_size))
-        return evaluate(self, feed.objective, feed)
+        data = self._adapter()(as_loader(x, y, batch_size))
+        return evaluate(self, data.loss, data)
 
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs as an array, or a list or dict of arrays, in the order of the examples."""
@@ -195,13 +196,13 @@ class Model(Module):
 
     def summary(self) -> str:
         """Print, and return, each layer's name, class, shapes and number of parameters."""
-        text = summary.table(self, trace(self, self._known_inputs()))
+        text = summary.table(self, summary.trace(self, self._known_inputs()))
         print(text)
         return text
 
     def plot_model(self, path: str | PathLike[str]) -> None:
         """Draw the layers and what flows between them, as PNG or SVG by the ending of `path`."""
-        summary.draw(path, trace(self, self._known_inputs()))
+        summary.draw(path, summary.trace(self, self._known_inputs()))
 
     def plot_losses(self, path: str | PathLike[str]) -> None:
         """Draw the losses of every epoch so far."""
@@ -215,12 +216,7 @@ class Model(Module):
 
     def save(self, folder: str | PathLike[str], *, with_optimizer: bool = True) -> None:
         """Write the structure, the weights, and all that `fit` needs to go on exactly."""
-
-        def save() -> None:
-            with staged(folder) as staging:
-                saving.write(self, staging, folder, with_optimizer)
-
-        self._on_lead("saving", save, with_optimizer)
+        self._snapshot(with_optimizer).save(folder)
 
     @classmethod
     def load(
@@ -239,7 +235,13 @@ class Model(Module):
         if not isinstance(custom_objects, Mapping):
             custom_objects = {code.__name__: code for code in custom_objects}
         custom = {cls.__name__: cls, **custom_objects}
-        return saving.load(open_source(source, **access), cls._model_type, custom, with_optimizer)
+        files = open_source(source, **access)
+        model, spec, state = saving.load(files, cls._kind, custom, with_optimizer)
+        model._inputs, model._fit_state = spec.inputs, state
+        # A constructor may have compiled the model already.
+        model._compile_config = spec.compile_config or model._compile_config
+        model._updater = spec.updater or model._updater
+        return model
 
     def push_to_hub(
         self, repo_id: str, *, with_optimizer: bool = True, **options: Any
@@ -248,22 +250,20 @@ class Model(Module):
 
         `options` are `private`, `revision`, `create_pr`, `commit_message`, `token`, `overwrite`.
         """
-        from zeropoint.hub.push import push_folder  # The Hub's client is slow to import.
+        return self._snapshot(with_optimizer).push(repo_id, **options)
 
-        with_optimizer = with_optimizer and self._updater is not None
+    def _snapshot(self, with_optimizer: bool) -> Snapshot:
+        return saving.snapshot(self, self._spec(), self._fit_state, with_optimizer=with_optimizer)
 
-        def push() -> CommitInfo:
-            with tempfile.TemporaryDirectory() as folder:
-                self.save(folder, with_optimizer=with_optimizer)
-                return push_folder(folder, repo_id, with_optimizer=with_optimizer, **options)
+    def _spec(self) -> saving.ModelSpec:
+        updater = None if self._updater is None else self.updater
+        return saving.ModelSpec(self._kind, self._known_inputs(), self._compile_config, updater)
 
-        return self._on_lead("pushing", push, with_optimizer)
-
-    def _on_lead(self, what: str, action: Callable[[], Value], with_optimizer: bool) -> Value:
-        """Of several ranks, only one writes. During a fit, it first collects the optimizer."""
-        share = self._updater.optimizer._share if self._updater and with_optimizer else WHOLE
-        with (ranks := world()).together(), share.gathered():
-            return ranks.on_rank_0(what, action)
+    def _adapter(self) -> Callable[..., DataAdapter]:
+        """What makes a data adapter for this model, given a Dataloader."""
+        if self._compile_config is None:
+            raise ZeroPointError(_COMPILE_FIRST)
+        return functools.partial(DataAdapter, self, self._named_outputs, self._compile_config)
 
     def _outputs(self, x: Any) -> Any:
         try:
@@ -290,6 +290,62 @@ class Model(Module):
     def _name_parts(self) -> None:
         for path, part in self.named_modules()[1:]:
             part.name = part.name or path
+
+
+@built_in
+class Sequential(Model):
+    """Feeds each layer's result to the next.
+
+    If the first is an `nn.Input`, each layer is built as it is added. Otherwise that happens
+    when the model first sees data.
+    """
+
+    per_example = True
+
+    def __init__(self, layers: Iterable[Module | Input] = (), name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.layers: list[Module] = []
+        self._input: Input | None = None
+        self._end: Any = None  # the symbol of the last layer's result
+        if not isinstance(layers, Iterable):
+            raise ZeroPointError("Sequential takes its layers as one list: Sequential([a, b]).")
+        for layer in layers:
+            self.add(layer)
+
+    def add(self, layer: Module | Input) -> None:
+        """Put a layer at the end."""
+        if isinstance(layer, Input) and self._input is None and not self.layers:
+            self._input, self._inputs, self._end = layer, (layer,), layer
+        elif isinstance(layer, Module):
+            name_by_kind([*self.layers, layer])
+            if self._input is None:
+                self._inputs = None  # The next call builds the new layer, with the model's seed.
+            else:
+                self._end = layer(self._end)
+            self.layers.append(layer)
+        else:
+            raise ZeroPointError(
+                f"Sequential takes an nn.Input first, then layers such as nn.Dense(8), not "
+                f"{layer!r:.80}. Call a class to make a layer, and wrap a function in nn.Lambda."
+            )
+        if type(self) is Sequential:
+            parts = [self._input, *self.layers] if self._input else list(self.layers)
+            self._made_by = Call(Sequential, (parts,), {})
+
+    def forward(self, x: Any) -> Any:
+        if self._input is not None:
+            x = self._input._take(x[self._input.name] if _is_keyed(x, self._input.name) else x)
+        for layer in self.layers:
+            x = call_layer(layer, (x,), {})
+        return x
+
+    def _output_names(self, number: int) -> list[str]:
+        last = self.layers[-1].name if self.layers else None
+        return [last] if last and number == 1 else super()._output_names(number)
+
+
+def _is_keyed(x: Any, name: str | None) -> bool:
+    return isinstance(x, dict) and list(x) == [name]
 
 
 _COMPILE_FIRST = (

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.cards import Card, write_card
 from zeropoint.hub.layout import CONFIG, FORMAT, FORMAT_KEY, LOADERS, STATE
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
-from zeropoint.keras.description import MissingCode, Names, describe, rebuild, rebuilding
-from zeropoint.keras.history import Progress
-from zeropoint.keras.scoring import Choices
+from zeropoint.keras.compile import CompileConfig
+from zeropoint.keras.description import (
+    MissingCode,
+    Names,
+    describe,
+    layer_settings,
+    rebuild,
+    rebuilding,
+)
+from zeropoint.keras.history import FitState
+from zeropoint.nn import Module, seeded
+from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import allowing_weights
 from zeropoint.nn.symbols import fill, symbols_in, trial
-from zeropoint.training.saving import load_state, load_updater, read_state, write_state
-
-if TYPE_CHECKING:
-    from zeropoint.keras.model import Model
+from zeropoint.optim import Updater
+from zeropoint.training.run import differences
+from zeropoint.training.saving import Snapshot, load_state, load_updater, read_state
 
 _BEST = "best"  # the stem of the weights that EarlyStopping may go back to
 # A description may make twice the weights that are stored, and these: a constructor can make some
@@ -32,52 +41,77 @@ _BEST = "best"  # the stem of the weights that EarlyStopping may go back to
 _SPARE_WEIGHTS = 20_000_000
 
 
-def describe_model(model: Model) -> dict[str, Any]:
-    """The content of config.json."""
-    custom: dict[str, Any] = {}
+class ModelKind(NamedTuple):
+    """What config.json and the card say that a model is."""
+
+    model_type: str
+    pipeline_tag: str | None  # on the Hub
+    usage: str  # the template of the card's example
+
+
+class ModelSpec(NamedTuple):
+    """What a checkpoint holds of a Model besides its layers, weights and fit state."""
+
+    kind: ModelKind
+    inputs: tuple[Any, ...]  # the arguments of a call, with an Input for each array
+    compile_config: CompileConfig | None
+    updater: Updater | None
+
+
+def model_config(
+    model: Module, spec: ModelSpec, custom: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The content of config.json. The user's code that it names is added to `custom`."""
+    custom = {} if custom is None else custom
+    frozen_layers = [path for path, part in model.named_modules() if part.trainable is False]
     return {
         FORMAT_KEY: FORMAT,
-        "model_type": model._model_type,
-        "model": describe([model, model._known_inputs()], custom),
+        "model_type": spec.kind.model_type,
+        "model": describe([model, spec.inputs], custom),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
-        "compile": model._choices and describe(list(model._choices), custom),
+        **({"frozen_layers": frozen_layers} if frozen_layers else {}),
+        "compile": spec.compile_config and describe(list(spec.compile_config), custom),
     }
 
 
-def write(
-    model: Model,
-    staging: Path,
-    folder: str | PathLike[str],
+def snapshot(
+    model: Module,
+    spec: ModelSpec,
+    state: FitState,
+    outputs: list[float] | None = None,
     with_optimizer: bool = True,
     with_best: bool = False,
-) -> None:
-    """Write into `staging` the checkpoint that is to become `folder`."""
-    progress = model._progress
-    write_json(staging / CONFIG, describe_model(model))
-    write_tensors(staging, model.state_dict())
-    if with_optimizer and model._updater is not None:
-        write_state(staging, model, model.updater, progress.to_json())
-    if with_best and progress.best_weights:
-        write_tensors(staging, progress.best_weights, stem=_BEST)
-    card = Card(
-        architecture=type(model).__name__,
-        parameters=sum(weight.size for weight in model.parameters()),
-        training={
-            "epochs": progress.position.epoch or None,
-            "batch_size": progress.settings.get("batch size"),
-            "optimizer": model._updater and type(model._updater.optimizer).__name__,
-        },
-        pipeline_tag=model._pipeline_tag,
-        usage=model._usage,
-    )
-    write_card(staging, card, existing=folder)
+) -> Snapshot:
+    """The model's checkpoint. A resumed fit compares its layers, and any `outputs`, with these."""
+
+    def write(staging: Path, folder: str | PathLike[str]) -> None:
+        write_json(staging / CONFIG, model_config(model, spec))
+        write_tensors(staging, model.state_dict())
+        if with_best and state.best_weights:
+            write_tensors(staging, state.best_weights, stem=_BEST)
+        card = Card(
+            architecture=type(model).__name__,
+            parameters=sum(weight.size for weight in model.parameters()),
+            training={
+                "epochs": state.position.epoch or None,
+                "batch_size": state.settings.get("batch size"),
+                "optimizer": spec.updater and type(spec.updater.optimizer).__name__,
+            },
+            pipeline_tag=spec.kind.pipeline_tag,
+            usage=spec.kind.usage,
+        )
+        write_card(staging, card, existing=folder)
+
+    run = state.to_json() | {"layers": layer_settings(model), "outputs": outputs}
+    return Snapshot(model, write, spec.updater if with_optimizer else None, run)
 
 
-def load(source: Source, model_type: str, custom: Names, with_optimizer: bool) -> Model:
-    """The model in `source`, compiled as it was, if it can be."""
-    config = _read_config(source, model_type)
-    if not isinstance(frozen := config.get("frozen", []), list):
-        config.refuse("frozen", "it must be a list of the names of weights")
+def load(
+    source: Source, kind: ModelKind, custom: Names, with_optimizer: bool
+) -> tuple[Any, ModelSpec, FitState]:
+    """The model in `source`, and its compile config if the code for that is at hand."""
+    config = _read_config(source, kind.model_type)
+    frozen, frozen_layers = (_names(config, key) for key in ("frozen", "frozen_layers"))
     files = TensorFiles(source)
     stored = sum(map(math.prod, files.shapes.values()))
     refusal = f"{config.where} describes far more weights than the {stored:,} that are stored."
@@ -85,39 +119,66 @@ def load(source: Source, model_type: str, custom: Names, with_optimizer: bool) -
         model, inputs = rebuild(config.get("model"), 2, custom, config.where)
         with trial(model):
             model(*fill(inputs, {symbol: symbol.samples[0] for symbol in symbols_in(inputs)}))
-    model._inputs = inputs
     model.load_state_dict(_read_all(files))
+    for path, part in model.named_modules():  # Outermost first, as each sets all inside it.
+        if part.trainable is (path in frozen_layers):
+            part.trainable = path not in frozen_layers
     for name, weight in model.named_parameters():
         weight.requires_grad = name not in frozen
+    compile_config = None
     try:
         if compiled := config.get("compile", None):
-            where = f"The loss or metric in {source.name}"
-            model._choices = Choices(*rebuild(compiled, len(Choices._fields), custom, where))
+            where, count = f"The loss or metric in {source.name}", len(CompileConfig._fields)
+            compile_config = CompileConfig(*rebuild(compiled, count, custom, where))
     except MissingCode as error:
         notice(f"The model can predict, but needs compile for more. {error}")
-    if with_optimizer and source.has(STATE):
-        model._updater = load_updater(source, model)
-        _read_progress(model, source)
-    return model.eval()
+    updater = load_updater(source, model) if with_optimizer and source.has(STATE) else None
+    state = FitState() if updater is None else read_fit_state(source)
+    return model.eval(), ModelSpec(kind, inputs, compile_config, updater), state
 
 
-def restore(model: Model, source: Source) -> None:
-    """Give a compiled model the weights, optimizer state and progress in `source`."""
-    compiled = _read_config(source, model._model_type).get("compile", None)
-    if compiled != describe_model(model).get("compile"):
-        raise ZeroPointError(
-            f"Can't resume {source.name}: it had another loss or other metrics. Compile with "
-            "those, or start a new run in another folder."
-        )
-    stored = read_state(source).section("updater").values
-    if changed := [key for key, x in model.updater.get_config().items() if x != stored.get(key)]:
-        raise ZeroPointError(
-            f"Can't resume {source.name}: its {changed[0]} was {stored.get(changed[0])}. Compile "
-            "with that, or start a new run in another folder."
-        )
+def mismatches(model: Module, spec: ModelSpec, source: Source) -> list[str]:
+    """In words, how a compiled model differs from the one whose fit is stored in `source`."""
+    custom: dict[str, Any] = {}
+    config, now = _read_config(source, spec.kind.model_type), model_config(model, spec, custom)
+    check_shapes(
+        {name: weight.shape for name, weight in model.named_parameters()},
+        TensorFiles(source).shapes,
+        f"Can't resume {source.name}: it doesn't fit this {type(model).__name__}",
+    )
+    state, layers = read_state(source), layer_settings(model)
+    if not (stored := state.section("run").section("layers").values):
+        stored = layers
+        with suppress(ZeroPointError), seeded(0):  # The first release stored only config.json.
+            stored = layer_settings(load(source, spec.kind, custom, False)[0])
+    faults = [
+        f"{f'the layer {path}' if path else 'the model'} is {layers.get(path, 'absent')} and was "
+        f"{stored.get(path, 'absent')}"
+        for path in layers | stored
+        if layers.get(path) != stored.get(path)
+    ][:3]
+    if config.get("compile", None) != now["compile"]:
+        faults.append("it had another loss or other metrics")
+    assert spec.updater is not None
+    updater = differences(spec.updater.get_config(), state.section("updater").values)
+    faults += [f"the {fault}" for fault in updater]
+    if not faults and (changed := set(now["frozen"]) ^ set(_names(config, "frozen"))):
+        notice(f"Frozen either now or in {source.name}, but not both: {listing(sorted(changed))}.")
+    return faults
+
+
+def restore(model: Module, updater: Updater, source: Source) -> None:
+    """Give a compiled model the weights and the optimizer's state in `source`."""
     model.load_state_dict(_read_all(TensorFiles(source)))
-    load_state(source, model, model.updater)
-    _read_progress(model, source)
+    load_state(source, model, updater)
+
+
+def read_fit_state(source: Source) -> FitState:
+    """How far the fit in `source` had come."""
+    state = FitState.from_json(read_state(source).section("run"))
+    if source.has(f"{_BEST}.safetensors"):
+        state.best_weights = _read_all(TensorFiles(source, _BEST))
+    return state
 
 
 def _read_config(source: Source, model_type: str) -> Settings:
@@ -133,10 +194,11 @@ def _read_config(source: Source, model_type: str) -> Settings:
     return config
 
 
-def _read_progress(model: Model, source: Source) -> None:
-    model._progress = Progress.from_json(read_state(source).section("run"))
-    if source.has(f"{_BEST}.safetensors"):
-        model._progress.best_weights = _read_all(TensorFiles(source, _BEST))
+def _names(config: Settings, key: str) -> list[str]:
+    names = config.get(key, [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        config.refuse(key, "it must be a list of names")
+    return names
 
 
 def _read_all(files: TensorFiles) -> dict[str, np.ndarray]:

@@ -1,9 +1,19 @@
-"""Where the loop gets its batches."""
+"""Batches, how they are cut into micro-batches, and the memory that those need."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+
+from zeropoint.base.checks import option
+from zeropoint.base.machine import require_memory
+from zeropoint.base.threads import thread_count
+from zeropoint.distributed.group import ProcessGroup
+from zeropoint.nn import Module, Parameter
+from zeropoint.optim import Optimizer
+
+_PROCESS_BYTES = 250_000_000  # Python, the libraries and a tokenizer
 
 
 class Batches(Protocol):
@@ -13,21 +23,21 @@ class Batches(Protocol):
         """The batches of an epoch from index `start` on. They must be the same every time."""
 
     def divide(self, batches: Sequence[Any], threads: int) -> Sequence[Any]:
-        """The same examples as pieces that `threads` threads can work on side by side."""
+        """The same examples as micro-batches, for `threads` threads to work on in parallel."""
 
 
 class RowBatches:
     """Batches of row numbers, for rows of these `lengths`, shuffled unless `seed` is None.
 
-    A piece holds rows of similar length, and about `piece_length` tokens at most unless one row
-    has more. So padding is rare, and the memory that a step needs doesn't grow with the batch.
+    A micro-batch holds rows of similar length, and about `max_tokens` at most unless one row has
+    more. So padding is rare, and the memory that a step needs doesn't grow with the batch.
     """
 
     def __init__(
-        self, lengths: np.ndarray, batch_size: int, seed: int | None, piece_length: int
+        self, lengths: np.ndarray, batch_size: int, seed: int | None, max_tokens: int
     ) -> None:
         self.lengths, self.batch_size = lengths, batch_size
-        self.seed, self.piece_length = seed, piece_length
+        self.seed, self.max_tokens = seed, max_tokens
 
     def __len__(self) -> int:
         return -(-len(self.lengths) // self.batch_size)
@@ -44,20 +54,60 @@ class RowBatches:
         rows = rows[np.argsort(-self.lengths[rows].astype(np.int64), kind="stable")]
         lengths = self.lengths[rows]
         ends = lengths.cumsum()
-        count = threads * -(-int(ends[-1]) // (self.piece_length * threads))
+        count = threads * -(-int(ends[-1]) // (self.max_tokens * threads))
         # Cut the tokens into equal parts, and put each row in the part where its middle lies.
         parts = (ends - lengths / 2) * count // ends[-1]
-        pieces = np.split(rows, np.flatnonzero(np.diff(parts)) + 1)
-        return [part for piece in pieces for part in self._bounded(piece)]
+        groups = np.split(rows, np.flatnonzero(np.diff(parts)) + 1)
+        return [micro_batch for group in groups for micro_batch in self._bounded(group)]
 
     def _bounded(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Cut again where a long row would have many short ones padded to its length."""
         while len(rows):
-            most = max(2 * self.piece_length // int(self.lengths[rows[0]]), 1)
+            most = max(2 * self.max_tokens // int(self.lengths[rows[0]]), 1)
             yield rows[:most]
             rows = rows[most:]
 
 
 def micro_batch_tokens(token_bytes: int) -> int:
-    """The tokens that a thread takes at once: about 300 MB of them, and enough to be quick."""
+    """The tokens in a micro-batch: about 300 MB of them, and enough to be quick."""
     return max(300_000_000 // token_bytes, 256)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a task will train, and what a step of it holds."""
+
+    trained: Sequence[Parameter]  # of those that the model has now
+    new_weights: int  # of an adapter that it is yet to get
+    token_bytes: int  # the memory that a token takes while its gradient is computed
+    thread_bytes: int  # and what each thread needs besides
+
+
+def check_memory(
+    model: Module,
+    footprint: Footprint,
+    optimizer: Optimizer,
+    lengths: np.ndarray,
+    ranks: ProcessGroup,
+) -> int:
+    """The bytes that a rank needs for a step on rows of these `lengths`. Refuse what can't fit."""
+    held = sum(p.data.nbytes for p in model.parameters())
+    frozen = held - sum(p.data.nbytes for p in footprint.trained)
+    trained = footprint.new_weights + sum(p.size for p in footprint.trained)
+    probe = np.zeros((64, 64), np.float32)
+    state = sum(array.size for array in optimizer.new_state(probe).values()) / probe.size
+    copies = 2 + state / ranks.size  # weights, gradients and optimizer state
+    persistent = frozen + int(4 * trained * copies)
+
+    threads = min(thread_count(), len(lengths))
+    most = max(micro_batch_tokens(footprint.token_bytes), int(lengths.max()))
+    tokens = min(threads * most, int(lengths.sum()))
+    activations = tokens * footprint.token_bytes + threads * footprint.thread_bytes
+
+    require_memory(
+        (persistent - held + activations // 2) * ranks.on_host,
+        "This run" + f", with {ranks.on_host} rank(s) on this machine," * (ranks.size > 1),
+        f"Try {option('lora', 8)}, {option('recompute', True)}, a shorter {option('seq_len')} or "
+        "a smaller model.",
+    )
+    return persistent + activations + _PROCESS_BYTES

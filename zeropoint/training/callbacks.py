@@ -1,4 +1,4 @@
-"""Callbacks that any run can use."""
+"""The callbacks that `finetune`, `train` and `fit` share."""
 
 import json
 import signal
@@ -8,34 +8,123 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from os import PathLike
 
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.distributed.group import ALONE, ProcessGroup
-from zeropoint.optim.updater import NotFinite
-from zeropoint.training.loop import Callback, Loop, Row
-from zeropoint.training.run_folder import RunFolder, Writer
+from zeropoint.base.optional import is_installed
+from zeropoint.nn import Module
+from zeropoint.plots import plot_curves
+from zeropoint.training.batches import Batches
+from zeropoint.training.loop import Callback, Loop, Row, evaluate
+from zeropoint.training.run_folder import RunFolder
+from zeropoint.training.workers import Objective
 
 
 class Validation(Callback):
-    """Adds the results of `measure` to the row, as `val_loss` and so on, every `every` steps."""
+    """Adds `val_loss` and the metrics to the row, and passes them to `on_results`.
 
-    def __init__(self, measure: Callable[[], Row], every: int) -> None:
-        self.measure, self.every = measure, every
+    It runs every `every` steps and after the last one, or if that is None, after each epoch.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        batches: Batches,
+        every: int | None,
+        on_results: Callable[[Row], None],
+    ) -> None:
+        self.objective, self.batches = objective, batches
+        self.every, self.on_results = every, on_results
+
+    def measure(self, loop: Loop) -> Row:
+        """The mean loss and metrics of the model as it is now."""
+        results = evaluate(loop.model, self.objective, self.batches, ranks=loop.ranks)
+        self.on_results(results)
+        return results
 
     def on_step(self, loop: Loop, row: Row) -> None:
-        if loop.position.step % self.every == 0 or loop.finished:
-            row.update({f"val_{name}": value for name, value in self.measure().items()})
+        position = loop.position
+        if loop.finished or (position.step % self.every if self.every else position.batch) == 0:
+            row.update({f"val_{name}": value for name, value in self.measure(loop).items()})
+
+
+class Checkpoint(Callback):
+    """Saves after each epoch, on Ctrl+C, and if `every` is given, every that many steps.
+
+    The latest two are kept in `folder`/checkpoints, where `fit(resume=True)` finds them. The
+    final model goes in `folder` itself. Another run's folder is used only with `overwrite`.
+    """
+
+    _each_epoch = True
+    _keeps_history = False  # whether a history.jsonl in the folder is the run's
+
+    def __init__(
+        self, folder: str | PathLike[str], every: int | None = None, overwrite: bool = False
+    ) -> None:
+        self.folder, self.overwrite = RunFolder(folder), overwrite
+        self.every = None if every is None else checks.integer("every", every)
+        self._owner: Module | None = None  # the model that it last saved
+
+    @contextmanager
+    def during(self, loop: Loop) -> Iterator[None]:
+        self._owner, self._saved_step = loop.model, loop.position.step
+        yield
+        if loop.position.step != self._saved_step and (loop.stopped or self._each_epoch):
+            self._save(loop)
+
+    def on_step(self, loop: Loop, row: Row) -> None:
+        # At the end of an epoch, wait until the other callbacks' `on_epoch` has run.
+        if self._is_due(loop) and loop.position.batch:
+            self._save(loop)
+
+    def on_epoch(self, loop: Loop) -> None:
+        if self._is_due(loop) or self._each_epoch:
+            self._save(loop)
+
+    def _is_due(self, loop: Loop) -> bool:
+        return self.every is not None and loop.position.step % self.every == 0
+
+    def _save(self, loop: Loop) -> None:
+        """Save the current step, unless that has been done. Then remove the oldest checkpoint."""
+        assert loop.snapshot is not None
+        step, on_rank_0 = loop.position.step, loop.ranks.on_rank_0
+        path = self.folder.checkpoint(step)
+        if step != self._saved_step or not on_rank_0("looking for a checkpoint", path.exists):
+            loop.check_weights()
+            loop.snapshot(loop).save(path)
+            on_rank_0("removing a checkpoint", lambda: self.folder.prune(step))
+            self._saved_step = step
+
+    def _overwrite_option(self) -> str:
+        return "Checkpoint(overwrite=True)"
+
+
+class StepCheckpoint(Checkpoint):
+    """That of `finetune` and `train`, which count in steps: the end of an epoch saves nothing."""
+
+    _each_epoch, _keeps_history = False, True
+
+    def _overwrite_option(self) -> str:
+        return checks.option("overwrite", True)
 
 
 class HistoryFile(Callback):
     """Keeps every step's row in `rows`, and in the history.jsonl of `folder` if there is one."""
 
-    def __init__(self, folder: RunFolder | None, step: int, ranks: ProcessGroup = ALONE) -> None:
-        self.folder = folder if ranks.rank == 0 else None
-        self.rows: list[Row] = ranks.on_rank_0(
-            "reading the history", lambda: [] if folder is None else folder.rewind_history(step)
+    def __init__(self, folder: RunFolder | None) -> None:
+        self.folder = folder
+        self.rows: list[Row] = []
+
+    @contextmanager
+    def during(self, loop: Loop) -> Iterator[None]:
+        folder = self.folder = self.folder if loop.ranks.rank == 0 else None
+        self.rows = loop.ranks.on_rank_0(
+            "reading the history",
+            lambda: folder.rewind_history(loop.position.step) if folder else [],
         )
+        yield
 
     def on_step(self, loop: Loop, row: Row) -> None:
         self.rows.append(row)
@@ -43,46 +132,18 @@ class HistoryFile(Callback):
             with self.folder.writing(), self.folder.history.open("ab") as file:
                 file.write(json.dumps(row).encode() + b"\n")
 
-
-class Saver:
-    """Writes the periodic checkpoints of a run that is now at `step`."""
-
-    def __init__(self, folder: RunFolder, write: Writer, step: int) -> None:
-        self.folder, self._write, self._saved_step = folder, write, step
-
-    def save(self, loop: Loop) -> Path:
-        """Save the current step, unless that has been done, and say where it is."""
-        step = loop.position.step
-        path = self.folder.checkpoint(step)
-        if step != self._saved_step or not loop.ranks.on_rank_0(
-            "looking for a checkpoint", path.exists
-        ):
-            loop.check_weights()
-            loop.save(lambda: self.folder.save(step, self._write))
-            self._saved_step = step
-        return path
-
-
-class SaveEvery(Callback):
-    """Saves every `every` steps, and when a run is stopped early."""
-
-    def __init__(self, saver: Saver, every: int) -> None:
-        self.saver, self.every = saver, every
-
-    @contextmanager
-    def during(self, loop: Loop) -> Iterator[None]:
+    def plot(self) -> None:
+        """Draw the losses into the folder, if the `plot` extra is installed."""
+        if not (self.folder and self.rows and is_installed("matplotlib")):
+            return
+        curves = {
+            name: [(row["step"], row[key]) for row in self.rows if key in row]
+            for name, key in (("training", "loss"), ("validation", "val_loss"))
+        }
         try:
-            yield
-        except NotFinite as error:
-            good = self.saver.folder.periodic()
-            kept = f"The last good checkpoint is {good[0]}." if good else "No checkpoint was saved."
-            raise NotFinite(f"{error} {kept}") from None
-        if loop.stopped and loop.position.step:
-            notice(f"Saved in {self.saver.save(loop)}. Add --resume to the same command to go on.")
-
-    def on_step(self, loop: Loop, row: Row) -> None:
-        if loop.position.step % self.every == 0:
-            self.saver.save(loop)
+            plot_curves(self.folder.plot, curves, "step", "loss")
+        except ZeroPointError as error:  # The model is saved, and may yet have to be pushed.
+            notice(str(error))
 
 
 class ProgressBar(Callback):
@@ -111,7 +172,7 @@ class ProgressBar(Callback):
             yield
 
     def on_step(self, loop: Loop, row: Row) -> None:
-        now, count = time.perf_counter(), sum(outcome.count for outcome in loop.outcomes)
+        now, count = time.perf_counter(), sum(output.count for output in loop.outputs)
         self._recent.append((now - self._clock, count, row["loss"]))
         self._clock = now
         if "val_loss" in row:

@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.distributed.data_parallel import DataParallel, RunningStatistics
-from zeropoint.distributed.group import ALONE, ProcessGroup, Value
+from zeropoint.distributed.group import ALONE, ProcessGroup
 from zeropoint.distributed.shard import shard_optimizer
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import Module
@@ -21,6 +22,7 @@ from zeropoint.nn.module import in_mode
 from zeropoint.optim import Updater
 from zeropoint.optim.updater import NotFinite
 from zeropoint.training.batches import Batches
+from zeropoint.training.saving import Snapshot
 from zeropoint.training.workers import LossOutput, Objective, Workers, means
 
 Row = dict[str, float]
@@ -63,9 +65,9 @@ class Loop:
     An update takes `accumulate` batches, or what is left of the epoch. Its gradient is that of the
     objective's summed loss over the summed weight, however the examples were grouped.
 
-    Each of the `ranks` has the same loop with the same batches, and works on some of the pieces.
-    All have the same rows and the same weights after a step. The optimizer's state stays divided
-    among them until its share is joined.
+    The `ranks` are data parallel: each has the same loop and batches, and takes some of the
+    micro-batches. All have the same rows and weights after a step. The optimizer's state stays
+    sharded across them after `run`.
     """
 
     model: Module
@@ -77,11 +79,12 @@ class Loop:
     accumulate: int = 1
     seed: int = 0
     position: Position = field(default_factory=Position)
-    stop: bool = False  # a wish, which one rank may have alone
-    outcomes: Sequence[LossOutput] = ()  # of the latest step, on all ranks
+    stop: bool = False  # asks to stop after this step, and may be set on one rank only
+    outputs: Sequence[LossOutput] = ()  # of the latest step, on all ranks
     ranks: ProcessGroup = ALONE
-    stopped: bool = False  # whether the latest `run` ended with that wish on any rank
-    _last_piece: Any = None
+    stopped: bool = False  # whether the latest `run` ended because any rank asked to
+    snapshot: Callable[[Loop], Snapshot] | None = None  # what a Checkpoint callback saves
+    _last_micro_batch: Any = None
 
     @property
     def finished(self) -> bool:
@@ -92,33 +95,31 @@ class Loop:
 
     def run(self, callbacks: Sequence[Callback] = ()) -> None:
         """Train from `position` on. The model is in training mode meanwhile."""
-        params = [p for p in self.updater.optimizer.params if p.requires_grad]
-        if not params:
+        if not any(parameter.requires_grad for parameter in self.updater.optimizer.params):
             raise ZeroPointError("There is nothing to train: every parameter is frozen.")
-        for parameter in params:
-            parameter.data = dequantize(parameter.data)
         with ExitStack() as stack:
             stack.enter_context(self.ranks.together())
             stack.enter_context(using_threads())
             workers = stack.enter_context(Workers())
-            dealer = DataParallel(self.ranks, workers.threads)
+            parallel = DataParallel(self.ranks, workers.threads)
             statistics = RunningStatistics(self.model, self.ranks)
-            shard_optimizer(self.updater.optimizer, self.ranks)
+            self._trained()
             stack.enter_context(in_mode(self.model, training=True))
             for callback in callbacks:
                 stack.enter_context(callback.during(self))
             groups = self._groups()
             while self._goes_on():
                 group, ends_epoch = next(groups)
-                pieces = self.batches.divide(group, dealer.threads)
-                # Four numbers, so that no piece draws the numbers that shuffled an epoch.
+                micro_batches = self.batches.divide(group, parallel.threads)
+                # With a micro-batch's number this makes four, so it is no epoch's shuffling seed.
                 seed = [self.seed, self.position.step, 1]
-                ours = workers.differentiate(self.objective, dealer.local(pieces), params, seed)
-                what = f"at step {self.position.step + 1}, with {len(pieces)} piece(s)"
-                self.outcomes = dealer.gather(what + ", ending an epoch" * ends_epoch, ours)
-                statistics.average(sum(outcome.weight for outcome in ours.values()))
+                local = parallel.local(micro_batches)
+                outputs = workers.differentiate(self.objective, local, self._trained(), seed)
+                what = f"at step {self.position.step + 1}, in {len(micro_batches)} micro-batch(es)"
+                self.outputs = parallel.gather(what + ", ending an epoch" * ends_epoch, outputs)
+                statistics.average(sum(output.weight for output in outputs.values()))
                 row = self._update(len(group), ends_epoch)
-                self._last_piece = pieces[-1]
+                self._last_micro_batch = micro_batches[-1]
                 for callback in callbacks:
                     callback.on_step(self, row)
                 for callback in callbacks if ends_epoch else ():
@@ -126,14 +127,17 @@ class Loop:
 
     def check_weights(self) -> None:
         """Raise if the latest update ruined the model, which would show only in the next step."""
-        if self._last_piece is not None:
+        if (micro_batch := self._last_micro_batch) is not None:
             with Workers() as workers, in_mode(self.model, training=False):
-                _check_loss(means(workers.evaluate(self.objective, [self._last_piece])), self)
+                _check_loss(means(workers.evaluate(self.objective, [micro_batch])), self)
 
-    def save(self, write: Callable[[], Value]) -> Value:
-        """Have the lead `write`, with all of the optimizer's state. Every rank must call this."""
-        with self.updater.optimizer._share.gathered():
-            return self.ranks.on_rank_0("saving", write)
+    def _trained(self) -> list[Tensor]:
+        """The weights to train, as floats and sharded. A callback may freeze or unfreeze some."""
+        params = [p for p in self.updater.optimizer.params if p.requires_grad]
+        for parameter in params:
+            parameter.data = dequantize(parameter.data)
+        shard_optimizer(self.updater.optimizer, self.ranks)
+        return params
 
     def _goes_on(self) -> bool:
         self.stopped = any(self.ranks.gather("between two steps", self.stop))
@@ -143,8 +147,8 @@ class Loop:
     def _update(self, batches: int, ends_epoch: bool) -> Row:
         optimizer = self.updater.optimizer
         try:
-            results = _check_loss(means(self.outcomes), self)
-            optimizer._share.reduce(optimizer.params, sum(x.weight for x in self.outcomes))
+            results = _check_loss(means(self.outputs), self)
+            optimizer._share.reduce(optimizer.params, sum(x.weight for x in self.outputs))
             self.updater.update()
         finally:
             optimizer.zero_grad()
@@ -176,15 +180,15 @@ def evaluate(
     ranks: ProcessGroup = ALONE,
 ) -> Row:
     """The mean loss and metrics over one epoch, in evaluation mode. The `ranks` share the work."""
-    outcomes: dict[int, LossOutput] = {}
+    outputs: dict[int, LossOutput] = {}
     with Workers() as workers, in_mode(model, training=False):
-        dealer, dealt = DataParallel(ranks, workers.threads), 0
+        parallel, count = DataParallel(ranks, workers.threads), 0
         for batch in _counted(batches) if progress else batches.epoch(0):
-            pieces = batches.divide([batch], dealer.threads)
-            ours = dealer.local(pieces, dealt)
-            outcomes.update(zip(ours, workers.evaluate(objective, [*ours.values()]), strict=True))
-            dealt += len(pieces)
-    return means(dealer.gather(f"validating on {dealt} piece(s)", outcomes))
+            micro_batches = batches.divide([batch], parallel.threads)
+            local = parallel.local(micro_batches, count)
+            outputs.update(zip(local, workers.evaluate(objective, [*local.values()]), strict=True))
+            count += len(micro_batches)
+    return means(parallel.gather(f"validating on {count} micro-batch(es)", outputs))
 
 
 def _counted(batches: Batches) -> Iterator[Any]:

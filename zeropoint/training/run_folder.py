@@ -4,14 +4,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.launcher import launch
 from zeropoint.base.notices import notice
-from zeropoint.hub.folders import check_config_is_a_models, finish_save, home_expanded, staged
+from zeropoint.hub.folders import check_config_is_a_models, checked_path, finish_save
 from zeropoint.hub.layout import (
     ADAPTER_CONFIG,
     STATE,
@@ -26,35 +28,33 @@ from zeropoint.training.saving import read_state
 
 KEPT_CHECKPOINTS = 2
 
-# Writes a checkpoint into the first folder, which is then published as the second.
-Writer = Callable[[Path, Path], None]
-
 
 class RunFolder:
     """The folder `path`, which `claimed` reserves for one run."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = home_expanded(path)
+        checks.instance("The folder", path, str | PathLike, "a path")
+        self.path = checked_path(path) if launch().rank == 0 else Path(path)  # Only it goes there.
         self.history = self.path / "history.jsonl"
         self.plot = self.path / "loss.png"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder and lock it. If the run leaves it empty, remove it again."""
-        is_new = not self.path.exists()
-        with self.writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = _lock(self.path)
-        try:
-            finish_save(self.path)
-            check_config_is_a_models(self.path)
-            yield
-        finally:
-            if lock is not None:
-                os.close(lock)
-            if is_new:
-                with suppress(OSError):
-                    self.path.rmdir()
+        with ExitStack() as stack:
+            with self.writing():
+                is_new = not self.path.exists()
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_locked(self.path))
+            try:
+                finish_save(self.path)
+                check_config_is_a_models(self.path)
+                yield
+            finally:
+                stack.close()
+                if is_new:
+                    with suppress(OSError):
+                        self.path.rmdir()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -67,10 +67,9 @@ class RunFolder:
                 "or allow writing there, or use another folder."
             ) from error
 
-    def is_used(self, or_begun: bool) -> bool:
-        """Whether the folder holds a model or a checkpoint, or with `or_begun` even a history."""
-        begun = or_begun and self.history.exists()
-        return bool(begun or self.periodic() or checkpoint_files(self.path))
+    def holds_model(self) -> bool:
+        """Whether there is a model at the top, or a periodic checkpoint."""
+        return bool(self.periodic() or checkpoint_files(self.path))
 
     def began_afresh(self) -> bool:
         """Whether the history is there, and starts at the first step."""
@@ -119,16 +118,12 @@ class RunFolder:
             self.history.unlink(missing_ok=True)
             self.plot.unlink(missing_ok=True)
 
-    def save(self, step: int, write: Writer) -> Path:
-        """Add a periodic checkpoint, and only then remove the oldest."""
-        path = self.checkpoint(step)
-        with staged(path) as staging:
-            write(staging, path)
+    def prune(self, step: int) -> None:
+        """Remove the oldest periodic checkpoints, now that `step` is saved."""
         with self.writing():
             # One with a higher number was passed over as damaged, and must not count as newer.
             for old in [p for p in self.periodic() if _step(p) <= step][KEPT_CHECKPOINTS:]:
                 _remove(old)
-        return path
 
     def rewind_history(self, step: int) -> list[Row]:
         """Cut history.jsonl back to `step`, where a run resumes, and return its rows."""
@@ -157,18 +152,29 @@ def _remove(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(doomed), ignore_errors=True)
 
 
-def _lock(folder: Path) -> int | None:
-    """An open descriptor that holds a lock until the process ends, where the system has locks."""
-    if os.name != "posix":
-        return None
-    import fcntl
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a lock on `folder` that ends with the process. Raise if another run holds it."""
+    with ExitStack() as stack:
+        try:
+            _lock(folder, stack)
+        except (BlockingIOError, TimeoutError):
+            raise ZeroPointError(
+                f"Another run is writing to {folder}. Use another folder."
+            ) from None
+        except OSError:
+            notice(f"{folder} can't be locked, so take care to start only one run there.")
+        yield
 
-    descriptor = os.open(folder, os.O_RDONLY)
+
+def _lock(folder: Path, stack: ExitStack) -> None:
     try:
+        import fcntl
+    except ImportError:  # Windows can't lock a folder, so a file in it is locked.
+        from filelock import FileLock
+
+        stack.enter_context(FileLock(folder / ".zeropoint-lock", timeout=0))
+    else:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise ZeroPointError(f"Another run is writing to {folder}. Use another folder.") from None
-    except OSError:
-        notice(f"{folder} can't be locked, so take care to start only one run there.")
-    return descriptor

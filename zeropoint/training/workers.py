@@ -1,7 +1,7 @@
-"""Running an objective on the pieces of a batch, a thread to a piece.
+"""Forward and backward passes on micro-batches, each on a thread of its own.
 
-Threads that each take whole pieces wait for one another far less than threads that share every
-matrix product. Sums are taken in the order of the pieces, so timing never changes a result.
+Threads that take whole micro-batches wait for one another far less than threads that share every
+matmul. Gradients are summed in the order of the micro-batches, so timing never changes a result.
 """
 
 import contextvars
@@ -22,7 +22,7 @@ from zeropoint.nn import seeded
 
 @dataclass
 class LossOutput:
-    """What an objective returns: sums over a piece, and the `weight` that makes them means."""
+    """What an objective returns: sums over a micro-batch, and the `weight` to divide them by."""
 
     loss: Tensor
     weight: float
@@ -43,8 +43,8 @@ class Workers:
 
     def __init__(self) -> None:
         self.threads = thread_count()
-        # Once glibc has been given back a block this large, it keeps freed memory for reuse, and
-        # doesn't fetch each step's arrays from the system afresh. No setting is changed.
+        # Freeing a block this large raises glibc's mmap threshold, so that it reuses freed memory
+        # and doesn't ask the system for each step's arrays.
         np.empty(30_000_000, np.uint8)
         self._pool = ThreadPoolExecutor(self.threads, "zeropoint")
 
@@ -54,37 +54,41 @@ class Workers:
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def evaluate(self, objective: Callable[[Any], Result], pieces: Sequence[Any]) -> list[Result]:
-        """The outcome of each piece, without gradients. Any randomness is the same every time."""
+    def evaluate(
+        self, objective: Callable[[Any], Result], micro_batches: Sequence[Any]
+    ) -> list[Result]:
+        """Each micro-batch's result, without gradients. Any randomness is the same every time."""
         with no_grad():
-            return self._map(lambda index: objective(pieces[index]), range(len(pieces)), [0])
+            return self._map(
+                lambda index: objective(micro_batches[index]), range(len(micro_batches)), [0]
+            )
 
     def differentiate(
         self,
         objective: Objective,
-        pieces: Mapping[int, Any],
+        micro_batches: Mapping[int, Any],
         params: Sequence[Tensor],
         seed: list[int],
     ) -> dict[int, LossOutput]:
-        """The outcome of each piece by its number, which with `seed` fixes its random numbers.
+        """Each micro-batch's output by its number, which with `seed` fixes its random numbers.
 
         `.grad` of the `params` becomes that of the summed loss.
         """
-        sums, numbers = {id(parameter): _OrderedSum() for parameter in params}, list(pieces)
+        sums, numbers = {id(parameter): _OrderedSum() for parameter in params}, list(micro_batches)
 
         def work(index: int) -> LossOutput:
-            outcome, unreached = objective(pieces[numbers[index]]), dict(sums)
-            for leaf, terms in outcome.loss._gradients():
+            output, unreached = objective(micro_batches[numbers[index]]), dict(sums)
+            for leaf, terms in output.loss._gradients():
                 if id(leaf) in unreached:
                     unreached.pop(id(leaf)).add(index, terms)
             for rest in unreached.values():
                 rest.add(index, [])
-            return outcome
+            return output
 
-        outcomes = self._map(work, numbers, seed)
+        outputs = self._map(work, numbers, seed)
         for parameter in params:
             parameter.grad = sums[id(parameter)].total
-        return dict(zip(numbers, outcomes, strict=True))
+        return dict(zip(numbers, outputs, strict=True))
 
     def _map(
         self, work: Callable[[int], Result], numbers: Sequence[int], seed: list[int]
@@ -104,12 +108,12 @@ class Workers:
             return [task.result() for task in tasks]
 
 
-def means(outcomes: Sequence[LossOutput]) -> dict[str, float]:
+def means(outputs: Sequence[LossOutput]) -> dict[str, float]:
     """The loss and each metric, per unit of weight."""
     totals: Counter[str] = Counter()
-    for outcome in outcomes:
-        totals.update({"loss": outcome.loss.item(), **outcome.metrics})
-    weight = sum(outcome.weight for outcome in outcomes)
+    for output in outputs:
+        totals.update({"loss": output.loss.item(), **output.metrics})
+    weight = sum(output.weight for output in outputs)
     return {name: float(total / weight) for name, total in totals.items()}
 
 

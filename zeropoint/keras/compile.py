@@ -1,11 +1,12 @@
-"""What `compile` chose, matched to a model's outputs, as an objective for the training loop."""
+"""A compiled model as the training loop sees it: an objective, and batches to give it."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,17 +14,22 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.functional.losses import IGNORED
-from zeropoint.keras.arrays import Batch, row_count, take_rows
-from zeropoint.nn import losses, metrics
+from zeropoint.keras.data import Batch, Dataloader, first_rows, row_count, take_rows
+from zeropoint.nn import Module, losses, metrics
+from zeropoint.nn.module import watching
 from zeropoint.nn.symbols import common_shape, trial
-from zeropoint.nn.trees import leaves
+from zeropoint.nn.trees import is_array, leaves
 from zeropoint.training.workers import LossOutput
 
-if TYPE_CHECKING:
-    from zeropoint.keras.model import Model
+# A micro-batch's size, in activations. With fewer, threads mostly wait for the GIL. With more, it
+# no longer fits the CPU's cache.
+SMALLEST_MICRO_BATCH = 1 << 17
+LARGEST_MICRO_BATCH = 1 << 21
+
+Forward = Callable[[Any], dict[str, Tensor]]  # from `x` to a model's outputs, by name
 
 
-class Choices(NamedTuple):
+class CompileConfig(NamedTuple):
     """The arguments of `compile`, as they were given."""
 
     loss: Any
@@ -49,17 +55,17 @@ class Head(NamedTuple):
     metrics: dict[str, metrics.Metric]
 
 
-class Scoring:
-    """Scores batches. Making one runs the model on a few rows of `data`, and checks all labels."""
+class CompiledLoss:
+    """The losses and metrics of a batch. Making one checks all the labels in `data`."""
 
-    def __init__(self, model: Model, choices: Choices, data: Batch) -> None:
+    def __init__(self, model: Module, forward: Forward, config: CompileConfig, data: Batch) -> None:
         if data[1] is None:
             raise ZeroPointError("There are no labels. Pass y, or data that gives (x, y) pairs.")
-        self.model, shapes = model, _output_shapes(model, data)
+        self.forward, shapes = forward, _output_shapes(model, forward, data)
         self.names = list(shapes)
-        chosen = _by_output(choices.loss, self.names, "loss")
-        weights = _by_output(choices.loss_weights, self.names, "loss_weights")
-        asked = choices.metrics if isinstance(choices.metrics, dict) else leaves(choices.metrics)
+        chosen = _by_output(config.loss, self.names, "loss")
+        weights = _by_output(config.loss_weights, self.names, "loss_weights")
+        asked = config.metrics if isinstance(config.metrics, dict) else leaves(config.metrics)
         asked = _by_output(asked if isinstance(asked, dict) else [asked] * len(shapes), self.names)
         self.heads = [
             Head(name, losses.get(chosen[name]), weights.get(name, 1.0), {})
@@ -73,12 +79,12 @@ class Scoring:
 
     @property
     def per_example(self) -> bool:
-        """Whether the pieces of a batch can be scored apart, with the same result."""
+        """Whether micro-batches can be scored apart, with the same result."""
         parts = [part for head in self.heads for part in (head.loss, *head.metrics.values())]
         return all(part.per_example for part in parts)
 
     def __call__(self, batch: Batch) -> LossOutput:
-        outputs = self.model._named_outputs(batch[0])
+        outputs = self.forward(batch[0])
         rows = weight = row_count(batch)
         terms, results = [], {}
         for head, labels in zip(self.heads, self._targets(batch[1]), strict=True):
@@ -132,10 +138,67 @@ class Scoring:
             raise ZeroPointError(f"Row {empty[0]} has no label but -100. Remove such rows.")
 
 
-def _output_shapes(model: Model, data: Batch) -> dict[str, tuple[int, ...]]:
+class DataAdapter:
+    """The batches of `loader`, shuffled if there is a `seed`, and the `loss` on them.
+
+    Threads share a batch only if it `can_split` with no change in the result. `ranks` always do.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        forward: Forward,
+        config: CompileConfig,
+        loader: Dataloader,
+        seed: int | None = None,
+        ranks: int = 1,
+    ) -> None:
+        self.loader, self.seed, self._ranks = loader, seed, ranks
+        data = first_rows(loader)
+        self.loss = CompiledLoss(model, forward, config, data)
+        parts = [part for _, part in model.named_modules()]
+        self.can_split = self.loss.per_example and all(part.per_example for part in parts)
+        self._row_size = _activations_per_row(model, data) if self.can_split else 0
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
+        return self.loader._epoch(number, start, self.seed)
+
+    def divide(self, batches: Sequence[Batch], threads: int) -> list[Batch]:
+        return [part for batch in batches for part in self._micro_batches(batch, threads)]
+
+    def _micro_batches(self, batch: Batch, threads: int) -> list[Batch]:
+        rows = row_count(batch)
+        size = rows * self._row_size
+        count = threads * -(-size // (threads * LARGEST_MICRO_BATCH))
+        count = min(count, size // SMALLEST_MICRO_BATCH, rows)
+        # A layer that looks across the batch needs two rows to look at.
+        least = min(self._ranks, rows if self.can_split else rows // 2)
+        count = max(count - count % self._ranks, least)
+        if count <= 1:
+            return [batch]
+        cuts = [rows * index // count for index in range(count + 1)]
+        return [take_rows(batch, slice(*ends)) for ends in itertools.pairwise(cuts)]
+
+
+def _activations_per_row(model: Module, data: Batch) -> int:
+    """The numbers that the layers give out for one example: a measure of its work."""
+    sizes: list[int] = []
+    parts = {id(part) for _, part in model.named_modules()}
+
+    def note(layer: Module, inputs: Any, result: Any) -> Any:
+        if id(layer) in parts:
+            sizes.extend(leaf.size for leaf in leaves(result) if is_array(leaf))
+        return result
+
+    with trial(model), watching(note):
+        model(take_rows(data, np.zeros(2, int))[0])
+    return sum(sizes) // 2
+
+
+def _output_shapes(model: Module, forward: Forward, data: Batch) -> dict[str, tuple[int, ...]]:
     """The shape that each output would have for all of `data`."""
     with trial(model):
-        two, three = (model._named_outputs(take_rows(data, np.zeros(n, int))[0]) for n in (2, 3))
+        two, three = (forward(take_rows(data, np.zeros(n, int))[0]) for n in (2, 3))
     for name, output in two.items():
         if not isinstance(output, Tensor) or output.shape[:1] != (2,):
             raise ZeroPointError(

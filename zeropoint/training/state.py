@@ -1,3 +1,0 @@
-"""Moved to saving.py."""
-
-from zeropoint.training.saving import write_state  # noqa: F401
