@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,12 @@ def test_orthogonal(shape):
 def test_a_vector_is_no_matrix(name):
     with pytest.raises(ZeroPointError, match="needs a matrix"):
         draw(name, (3,))
+
+
+@pytest.mark.parametrize("initializer", [*initializers.BY_NAME, initializers.uniform(1, maxval=2)])
+def test_a_pickled_initializer_draws_the_same_values(initializer):
+    twin = pickle.loads(pickle.dumps(initializers.get(initializer)))
+    np.testing.assert_array_equal(draw(twin, (3, 4)), draw(initializer, (3, 4)))
 
 
 def test_dense_scales_by_its_inputs():

@@ -1,5 +1,6 @@
 """Every layer against finite differences, through a save, and against PyTorch."""
 
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -272,13 +273,14 @@ def test_agrees_with_pytorch(name):
 
 
 @pytest.mark.parametrize("name", [n for n in CASES if n not in ("embedding", "attention padded")])
-def test_survives_a_save_in_a_graph(name, tmp_path):
+def test_survives_a_save_and_a_pickle_in_a_graph(name, tmp_path):
     _, inputs, call = prepared(name, np.float32)
     symbols = [nn.Input(x.shape[1:]) for x in inputs]
     model = Model(symbols, call(*symbols))
     model.save(tmp_path)
     expected = model.predict(inputs)
     np.testing.assert_array_equal(Model.load(tmp_path, [halve]).predict(inputs), expected)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(inputs), expected)
     assert call(*symbols).shape == (None, *expected.shape[1:])
 
 

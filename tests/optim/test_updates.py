@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -29,6 +31,13 @@ def test_adam_state_is_flat_and_in_parameter_order():
     assert list(state) == ["t", "lr", "m.0", "v.0", "m.1", "v.1"]
     np.testing.assert_allclose(state["m.1"], [0.2, 0.4], rtol=1e-6)
     assert {array.dtype for array in list(state.values())[2:]} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_optimizer_gives_its_state(clone):
+    optimizer = optim.Adam([with_gradient(1.0)])
+    optimizer.step()
+    np.testing.assert_equal(clone(optimizer).state_dict(), optimizer.state_dict())
 
 
 def test_state_for_another_model_names_the_parameter():

@@ -27,14 +27,28 @@ class Remembered:
         return made
 
 
-def remembered(factory: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a function so that each of its results keeps the call, as `Remembered` does."""
+class _RememberedFunction:
+    """A closure and the call that made it. Pickle can't store a closure, so it stores the call."""
+
+    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+        self._function, self._made_by = function, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        maker, args, kwargs = self._made_by
+        return functools.partial(maker, **kwargs), args
+
+
+def remembered(
+    factory: Callable[Arguments, Callable[..., Result]],
+) -> Callable[Arguments, Callable[..., Result]]:
+    """Decorate a function that makes functions, so that each keeps the call that made it."""
 
     @functools.wraps(factory)
-    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        made = factory(*args, **kwargs)
-        vars(made)["_made_by"] = Call(make, args, kwargs)
-        return made
+    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Callable[..., Result]:
+        return _RememberedFunction(factory(*args, **kwargs), Call(make, args, kwargs))
 
     return make
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,7 +27,7 @@ ACTIVATIONS: dict[str, Function] = {
     "tanh": F.tanh,
     "elu": F.elu,
     "leaky_relu": F.leaky_relu,
-    "gelu": lambda x: F.gelu(x, approximate="none"),
+    "gelu": partial(F.gelu, approximate="none"),
     "swish": F.swish,
     "silu": F.swish,
 }
@@ -92,7 +93,7 @@ class Softmax(Activation):
     """exp(x) / sum(exp(x)) along `axis`."""
 
     def __init__(self, axis: int = -1, name: str | None = None) -> None:
-        super().__init__(lambda x: F.softmax(x, axis), name)
+        super().__init__(partial(F.softmax, axis=axis), name)
         self.per_example = axis != 0
 
 
@@ -121,21 +122,21 @@ class ELU(Activation):
     """x where it is positive, else alpha * (exp(x) - 1)."""
 
     def __init__(self, alpha: float = 1.0, name: str | None = None) -> None:
-        super().__init__(lambda x: F.elu(x, alpha), name)
+        super().__init__(partial(F.elu, alpha=alpha), name)
 
 
 class LeakyReLU(Activation):
     """x where it is positive, else negative_slope * x."""
 
     def __init__(self, negative_slope: float = 0.2, name: str | None = None) -> None:
-        super().__init__(lambda x: F.leaky_relu(x, negative_slope), name)
+        super().__init__(partial(F.leaky_relu, negative_slope=negative_slope), name)
 
 
 class GELU(Activation):
     """x * P(N(0, 1) < x), exact unless `approximate`."""
 
     def __init__(self, approximate: bool = False, name: str | None = None) -> None:
-        super().__init__(lambda x: F.gelu(x, "tanh" if approximate else "none"), name)
+        super().__init__(partial(F.gelu, approximate="tanh" if approximate else "none"), name)
 
 
 class Swish(Activation):

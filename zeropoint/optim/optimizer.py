@@ -64,6 +64,9 @@ def _plain(value: Any) -> Any:
 class Share:
     """The weights that this process updates: here, all. Sharded training subclasses it."""
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "WHOLE" if self is WHOLE else super().__reduce__()  # `is WHOLE` must survive.
+
     def rows(self, index: int) -> slice | EllipsisType:
         """The rows that this process updates, of the optimizer's parameter at `index`."""
         return ...
