@@ -79,6 +79,25 @@ def test_predict_and_fit_in_two_threads_do_not_disturb_each_other():
     np.testing.assert_equal(results, [alone.predict(X)] * 2)
 
 
+def test_of_two_threads_that_make_the_first_call_only_one_builds():
+    both_saw_it_unbuilt, looked, builds = threading.Barrier(2), set(), []
+
+    class Counted(nn.Dense):
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            if name == "built" and threading.get_ident() not in looked:
+                looked.add(threading.get_ident())
+                both_saw_it_unbuilt.wait(PATIENCE)
+            return value
+
+        def build(self, input_shape):
+            builds.append(super().build(input_shape))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(Counted(3), [X, X])
+    assert len(builds) == 1 and (first.data == second.data).all()
+
+
 def test_a_callback_sees_and_sets_the_mode_until_fit_ends():
     model, other, seen = network(nn.Input((4,))).eval(), nn.Dropout(0.5).eval(), []
     norm = model.layers[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ from zeropoint.nn.trees import leaves
 # For each enclosing `in_mode` block, innermost first: its modules and their modes, by id.
 _modes: ContextVar[tuple[dict[int, tuple[Module, bool]], ...]] = ContextVar("modes", default=())
 _watcher: ContextVar[Callable[[Module, Any, Any], Any] | None] = ContextVar("watcher", default=None)
+_building = threading.RLock()
 
 
 class Module(Remembered):
@@ -53,6 +55,16 @@ class Module(Remembered):
         return result if watch is None else watch(self, (args, kwargs), result)
 
     def _build_once(self, input_shape: Shape | None) -> None:
+        """Of threads that make the first call together, only one builds."""
+        if getattr(self.build, "__func__", None) is Module.build and self.trainable is not False:
+            self.built = True
+            return
+        with _building:
+            if not self.built:
+                self._build_and_adopt(input_shape)
+                self.built = True
+
+    def _build_and_adopt(self, input_shape: Shape | None) -> None:
         """Run `build`, and pass this module's mode and `trainable` on to what it makes."""
         before = {id(member) for _, member in _members(self)}
         self.build(input_shape)
@@ -70,7 +82,6 @@ class Module(Remembered):
             for part in _modules_in(new):
                 if vars(part).setdefault("trainable", False) is False:
                     _freeze(part)
-        self.built = True
 
     def add_weight(
         self, name: str, shape: Shape, initializer: str | Initializer = "normal"
@@ -222,7 +233,8 @@ def _modules_in(members: list[Any]) -> list[Module]:
 
 def _members(module: Module) -> list[tuple[str, Module | Parameter]]:
     """The modules and parameters that `module` holds itself, by their paths in it."""
-    public = [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
+    attributes = vars(module).copy()  # Another thread's first call may add to them.
+    public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
     return [pair for name, value in public for pair in _unpack(name, value)]
 
 
