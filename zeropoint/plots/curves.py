@@ -1,1 +1,0 @@
-from zeropoint.plots import plot_curves  # noqa: F401

@@ -1,1 +1,0 @@
-from zeropoint.plots import Box, plot_graph  # noqa: F401
