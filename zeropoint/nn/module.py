@@ -23,7 +23,7 @@ from zeropoint.nn.trees import leaves
 # For each enclosing `in_mode` block, innermost first: its modules and their modes, by id.
 _modes: ContextVar[tuple[dict[int, tuple[Module, bool]], ...]] = ContextVar("modes", default=())
 _watcher: ContextVar[Callable[[Module, Any, Any], Any] | None] = ContextVar("watcher", default=None)
-_building = threading.RLock()
+building = threading.RLock()  # Held while any first call makes weights. One lock cannot deadlock.
 
 
 class Module(Remembered):
@@ -59,7 +59,7 @@ class Module(Remembered):
         if getattr(self.build, "__func__", None) is Module.build and self.trainable is not False:
             self.built = True
             return
-        with _building:
+        with building:
             if not self.built:
                 self._build_and_adopt(input_shape)
                 self.built = True
