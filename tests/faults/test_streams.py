@@ -15,9 +15,11 @@ TOKEN = "hf_" + "x" * 34
 def test_a_run_outlives_the_reader_of_its_progress(base, tmp_path):
     flags = ["--data", write_rows(tmp_path / "rows.jsonl"), "--out", tmp_path / "out"]
     command = command_line("finetune", base, *flags, "--steps", 2)
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        process.stderr.close()
-    assert process.returncode == 0 and (tmp_path / "out/model.safetensors").exists()
+    reader, writer = os.pipe()
+    os.close(reader)  # before the start, so that every write fails
+    done = subprocess.run(command, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 0 and (tmp_path / "out/model.safetensors").exists()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
