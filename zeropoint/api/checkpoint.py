@@ -204,10 +204,10 @@ def inert_keys(config: Settings) -> list[str]:
 def report_unread(config: Settings, inert: Collection[str]) -> None:
     """Name the keys of a file that nothing has read, but for those that match an `inert` glob."""
     if keys := config.unread(inert):
+        names = listing((f"{key:.60}" for key in keys), most=20)
         notice(
-            f"Check the spelling of {listing((f'{key:.60}' for key in keys), most=20)} in "
-            f"{config.where}. ZeroPoint doesn't use {'these keys' if keys[1:] else 'this key'}, "
-            "so results may differ from those of a library that does."
+            f"ZeroPoint doesn't use {names} in {config.where}, so results may differ from those of "
+            "the library that wrote the file."
         )
 
 

@@ -8,7 +8,8 @@ from zeropoint.api import checkpoint
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.task import ModelTask
 from zeropoint.base.checks import option
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.data import Columns, Data, read_texts
 from zeropoint.data.files import select_data
@@ -27,11 +28,11 @@ class Preset:
     config: Mapping[str, Any]
     slots: Mapping[str, Any]  # the keys that only a slot model has
     tokenizer: str
-    recipe: TrainConfig
+    defaults: TrainConfig
 
     def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> ModelTask:
         """Training `model` on `data`, with this preset's settings as the defaults."""
-        return replace(model._task(data, val_data, self.recipe), preset=self.recipe)
+        return replace(model._task(data, val_data, self.defaults), preset=self.defaults)
 
 
 PRESETS = {
@@ -65,11 +66,11 @@ def python_manual() -> list[str]:
     return list(dict.fromkeys(topics.values()))  # Some topics have two names.
 
 
-def find_tokenizer(name: str, vocab_size: int | None, data: Data, recipe: TrainConfig) -> Tokenizer:
+def find_tokenizer(name: str, vocab_size: int | None, data: Data, given: TrainConfig) -> Tokenizer:
     """A "char" or "bpe" tokenizer trained on `data`, or else that of the model `name`."""
     if name in ("char", "bpe"):
-        columns = Columns(recipe.text_column, recipe.prompt_column, recipe.completion_column)
-        texts = read_texts(select_data(data, "train", recipe.encoding), columns)
+        columns = Columns(given.text_column, given.prompt_column, given.completion_column)
+        texts = read_texts(select_data(data, "train", given.encoding), columns)
         return train_tokenizer(texts, name, vocab_size)
     if vocab_size is not None:
         raise ZeroPointError(
@@ -81,7 +82,7 @@ def find_tokenizer(name: str, vocab_size: int | None, data: Data, recipe: TrainC
 
 
 def new_model(
-    arch: str, preset: Preset, changes: Mapping[str, Any], tokenizer: Tokenizer, recipe: TrainConfig
+    arch: str, preset: Preset, changes: Mapping[str, Any], tokenizer: Tokenizer, given: TrainConfig
 ) -> ZeroPoint:
     """The model of `preset`, with the keys in `changes` laid over its config."""
     model_type = changes.get("model_type", MODEL_TYPES[arch])
@@ -89,7 +90,7 @@ def new_model(
         "model_type": model_type,
         "vocab_size": tokenizer.vocab_size,
         "num_attention_heads": 4,
-        "max_position_embeddings": recipe.over(preset.recipe).seq_len,
+        "max_position_embeddings": given.over(preset.defaults).seq_len,
         "tie_word_embeddings": True,
         **preset.config,
         **(preset.slots if model_type == "zeropoint" else {}),
@@ -97,13 +98,14 @@ def new_model(
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    model = ZeroPoint.from_config(config, tokenizer=tokenizer, seed=recipe.seed or 0)
+    model = ZeroPoint.from_config(config, tokenizer=tokenizer, seed=given.seed or 0)
     if len(model.lm_head.weight) < tokenizer.vocab_size:
         raise ZeroPointError(
             f"The config's vocab_size is below the tokenizer's {tokenizer.vocab_size}. Omit it."
         )
     checkpoint.init_empty(ZeroPoint, settings := Settings(config, "the config"), None)
-    checkpoint.report_unread(settings, checkpoint.inert_keys(settings))
+    if unread := settings.unread(checkpoint.inert_keys(settings)):
+        notice(f"Check the spelling of {listing(unread)} in the config: it changes nothing.")
     # Greedy text from so small a model goes round in circles.
     model.generation_config = {"do_sample": True, "temperature": 0.8, "top_k": 50}
     return model

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from zeropoint.api import adapters, checkpoint
 from zeropoint.api.checkpoint import Checkpoint
-from zeropoint.api.provenance import Provenance
+from zeropoint.api.provenance import Provenance, fingerprint
 from zeropoint.api.spec import CheckpointSpec
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
@@ -134,11 +134,13 @@ class Pretrained(Module, ABC):
         model._load_weights(found.base, dtype)
         is_exact, backbone = dtype in ("auto", "float32"), model._spec.backbone
         model._provenance = provenance = Provenance(found.source, found.base)
-        provenance.stored_in(backbone, found.base, found.subfolder, is_exact)
+        held = provenance.stored_in(backbone, found.base, found.subfolder, is_exact)
         if found.adapter and adapter_files:
             is_exact &= found.check_base(provenance.address(backbone).fingerprint)
             model._load_adapter(found.source, found.adapter, adapter_files)
-        provenance.described_by_card(model, is_exact and num_slots is None)
+        if found.adapter or backbone is not model:
+            held = fingerprint(model, with_adapters=True)
+        provenance.described_by_card(held, is_exact and num_slots is None)
         return model
 
     def _load_weights(self, source: Source, dtype: str) -> None:

@@ -43,9 +43,12 @@ class Provenance:
         self.training, self.evaluation, self._inherited = training, evaluation, ()
         self._described = fingerprint(model, with_adapters=True)
 
-    def described_by_card(self, model: Module, is_exact: bool) -> None:
-        """Note that the loaded card describes `model`. Its results hold only if `is_exact`."""
-        self.describe(model, {}, {})
+    def described_by_card(self, weights: str, is_exact: bool) -> None:
+        """Note that the loaded card describes the weights that have this fingerprint.
+
+        Its results are true of them only if they were loaded exactly.
+        """
+        self._described = weights
         self._inherited = ("training", "changed_since", *["evaluation"] * is_exact)
         # A folder may be saved over. A repo's card is downloaded only when one of ours is written.
         for source in (self.loaded, self.base):
@@ -82,8 +85,11 @@ class Provenance:
 
     def stored_in(
         self, model: Module, source: Source, subfolder: str | None = None, is_exact: bool = True
-    ) -> None:
-        """Note that `source` holds the weights that `model` has now, unless a repo is known to."""
+    ) -> str:
+        """Note that `source` holds the weights that `model` has now, unless a repo is known to.
+
+        Return their fingerprint.
+        """
         known = self._addresses.get(held := fingerprint(model))
         if known is None or known.revision is None:
             name = source.repo_id or str(Path(source.name).resolve())
@@ -91,6 +97,7 @@ class Provenance:
             self._addresses = {
                 held: Address(name, source.commit, subfolder, held if is_exact else None)
             }
+        return held
 
     def address(self, model: Module) -> Address:
         """Where the weights of `model` are stored."""

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -169,3 +170,17 @@ def test_info_shows_the_size_and_the_labels():
     count = sum(parameter.size for parameter in load("labels").parameters())
     facts = invoke("info", REFERENCES / "labels").stdout
     assert f" {count:,}\n" in facts and "red, green, blue" in facts
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        (LABELLED, r"\[CLS\] fig a fig \[SEP\]\nLabel: \[\[fruit\]\]"),
+        ({"val_fraction": 0}, r"\[CLS\] .*\nTo guess: \[CLS\].*\[\[.+\]\].*"),
+    ],
+)
+def test_a_dry_run_shows_what_is_learned_and_changes_nothing(options, shown, caplog, capsys):
+    model = load("plain")
+    model.finetune(ROWS, dry_run=True, **options)
+    assert re.search(shown, caplog.text + capsys.readouterr().out)
+    assert_array_equal(output(model), output(load("plain")))

@@ -10,16 +10,17 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base.checks import option
-from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.errors import ZeroPointError, listing, printable
 from zeropoint.base.notices import notice
 from zeropoint.data import Columns, Data, Examples, load_examples
+from zeropoint.data.examples import format_example
 from zeropoint.data.labelled import load_labelled
 from zeropoint.data.masking import Masker
 from zeropoint.functional.losses import IGNORED
 from zeropoint.functional.random import generator
 from zeropoint.models.encoder import LABEL_KEYS, BertNetwork
 from zeropoint.nn import Parameter
-from zeropoint.text.batching import Ids, padded
+from zeropoint.text.batching import padded
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.objectives.base import TrainingObjective, map_rows, perplexity
 from zeropoint.training.workers import LossOutput
@@ -54,9 +55,6 @@ class _EncoderObjective(TrainingObjective[BertNetwork]):
         of_head = ("architectures", *LABEL_KEYS)
         return {key: value for key, value in model_config.items() if key not in of_head}
 
-    def _text(self, ids: Ids) -> str:
-        return self.tokenizer.backend.decode(list(ids), skip_special_tokens=False)
-
 
 class Classification(_EncoderObjective):
     """Picking each row's label, with the model's own classifier or else a new one."""
@@ -90,7 +88,8 @@ class Classification(_EncoderObjective):
 
     def show(self, examples: Examples, row: int) -> str:
         ids, labels = examples[row]
-        return f"{self._text(ids)}\nLabel: {(self._labels or [])[labels[-1]]}"
+        text = format_example(ids, np.full_like(ids, IGNORED), self.tokenizer)
+        return f"{text}\nLabel: [[{printable((self._labels or [])[labels[-1]])}]]"
 
     def identity(self, model_config: dict[str, Any]) -> dict[str, Any]:
         return super().identity(model_config) | {"labels": self._labels}
@@ -173,8 +172,9 @@ class MaskedWords(_EncoderObjective):
 
     def show(self, examples: Examples, row: int) -> str:
         shown, labels = self._masker(examples[row][0], np.random.default_rng(row))
-        asked = (self._text([label]) for label in labels if label != IGNORED)
-        return f"{self._text(shown)}\nTo guess: {', '.join(asked)}"
+        original = np.where(labels == IGNORED, shown, labels)
+        read = format_example(shown, np.full_like(shown, IGNORED), self.tokenizer)
+        return f"{read}\nTo guess: {format_example(original, labels, self.tokenizer)}"
 
     def start(self, config: TrainConfig, examples: Examples, is_resumed: bool) -> None:
         network = self.network

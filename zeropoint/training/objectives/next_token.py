@@ -13,6 +13,7 @@ from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.threads import using_threads
 from zeropoint.data import Columns, Data, Examples, load_examples
+from zeropoint.data.examples import format_example
 from zeropoint.functional.checks import as_indices, shape_error
 from zeropoint.functional.losses import IGNORED, LOGITS_AT_ONCE
 from zeropoint.models.decoder import Decoder, as_batch
@@ -86,7 +87,7 @@ class NextToken(TrainingObjective[CausalLM]):
         return LossOutput(mean * targets, targets, count=int(mask.sum()))
 
     def show(self, examples: Examples, row: int) -> str:
-        return self.tokenizer.backend.decode(examples[row][0].tolist(), skip_special_tokens=False)
+        return format_example(*examples[row], self.tokenizer)
 
     def thread_bytes(self, trained: Sequence[Parameter]) -> int:
         """A chunk of logits, and from the start of a backward pass, the head's gradient."""
