@@ -54,6 +54,13 @@ def test_labels_that_are_numbers_keep_their_numbers(tokenizer):
     assert load_labelled(rows, tokenizer, seq_len=9)[1] == [str(n) for n in range(12)]
 
 
+@pytest.mark.parametrize("other", ["thé vert.", "ｔｈé vert", "the\u0301 vert", "thé\xa0vert"])
+def test_labels_that_look_alike_are_named(other, tokenizer, caplog):
+    rows = [{"text": "a", "cate\u0301gorie": label} for label in ("thé vert", other)]
+    assert len(load_labelled(rows, tokenizer, seq_len=9, label_column="Catégorie")[1]) == 2
+    assert "are kept apart" in caplog.text
+
+
 def test_what_is_skipped_or_cut_is_counted(tokenizer, caplog):
     cells = [("a b c d", "x"), ("a", None), (" ", "x"), ("b", float("nan")), ("a b c", "X")]
     found = pairs([{"text": text, "label": label} for text, label in cells], tokenizer, 4)

@@ -1,5 +1,6 @@
-"""Finding files, decoding them, and reading their rows and columns."""
+"""Reading the text, rows and columns of files and lists."""
 
+import copy
 import csv
 import gzip
 import io
@@ -47,6 +48,7 @@ SAVINGS = {
     "utf-16-le": lambda text: text.encode("utf-16-le"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-be": lambda text: text.encode("utf-32-be"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "old-mac-line-ends": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16"), mtime=0),
@@ -100,10 +102,72 @@ def test_files_as_people_save_them(write, name, content):
         ("a.csv", "prompt,completion\nQ:, yes\n", ["Q:", " yes"]),
         ("a.tsv", 'id\ttext\n1\t"Stop," he said\n2\t"open\n', ['"Stop," he said', '"open']),
         ("a.json", '["one", "two"]', ["one", "two"]),
+        ("a.csv", "Report, final\ntext,id\nHi,1\n", ["Hi"]),
+        ("a.csv", "Author,Ann\n\ntext,id\nHi,1\n", ["Hi"]),
+        ("a.csv", "Author,Ann\nquestion,answer\nQ,A\n", ["Q", "A"]),
+        ("a.tsv", 'prompt\tcompletion\nQ\t"def f():\n\treturn 1"\n', ["Q", "def f():\n\treturn 1"]),
+        ("a.csv", "text\na\x1fb\n", ["a\x1fb"]),
     ],
 )
 def test_text_comes_back_intact(write, name, content, expected):
     assert list(read_texts(write(name, content))) == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,body\n1,text,Hello\n2,text,Bye\n",
+        "type,body\nimage,cat.png\ntext,Hello\ntext,Bye\n",
+        "id,type,body\n\n1,text,Hello\n\n2,text,Bye\n",
+        ",type,body\n0,text,Hello\n1,text,Bye\n",
+        "id;body\n1;Pictures, text, sound\n2;Bye, for now\n",
+        "Export\nid\tkind\trole\n1\tquestion\tanswer\n2\tHi\tBye\n",
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(write, content):
+    with pytest.raises(ZeroPointError, match="no columns to train on"):
+        list(read_texts(write("a.csv", content)))
+
+
+def test_quoted_spaces_are_kept_under_a_padded_header(write):
+    content = 'prompt, completion\n"Capital: ", " Paris"\n"Say ""a""\nnow", " b "\n one , two \n'
+    expected = ["Capital: ", " Paris", 'Say "a"\nnow', " b ", "one", "two"]
+    assert list(read_texts(write("a.csv", content))) == expected
+
+
+def test_tsv_rows_are_not_joined_by_stray_quotes(write):
+    path = write("a.tsv", 'prompt\tcompletion\n"Hi\tHello\nAge?\t7\nHeight?\t5"\n')
+    assert list(read_texts(path)) == ['"Hi', "Hello", "Age?", "7", "Height?", '5"']
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.tsv", 'text\n"Hi\nAge\n5"\n'), ("a.csv", 'text,n\n"Hi,1\n5",2\n')]
+)
+def test_rows_that_quotes_may_have_joined_are_reported(write, caplog, name, content):
+    assert len(load_examples(write(name, content), CHATTY, seq_len=64)) == 1
+    assert "1 row joined by quotes from lines that could each be a row" in caplog.text
+
+
+def test_tsv_of_one_column_has_ordinary_quotes(write):
+    assert list(read_texts(write("a.tsv", 'text\n"Hello," he said.\n'))) == ['"Hello," he said.']
+    with pytest.raises(ZeroPointError, match="line 2: the quotes") as error:
+        list(read_texts(write("a.csv", 'text\n"Hello," he said.\n')))
+    assert str(error.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    "completion",
+    ["3.50", "1E5", "0.1234567890123456789", "true", '{"é": [3.50, null], "b": {"c": "\\n"}}'],
+)
+def test_a_json_completion_is_learned_as_written(write, completion):
+    path = write("a.jsonl", f'{{"prompt": "Q", "completion": {completion}}}')
+    assert list(read_texts(path)) == ["Q", completion]
+
+
+def test_numbers_inside_a_row_stay_numbers(write):
+    file = TextFile(write("a.jsonl", '{"arguments": {"level": 3.50}}'))
+    [row] = read_rows(file, lambda names: True, Report("a.jsonl"))
+    assert json.dumps(copy.deepcopy(row.values)) == '{"arguments": {"level": 3.5}}'
 
 
 def test_long_cell_whose_only_accent_is_at_the_end(write):
@@ -243,17 +307,6 @@ def test_lists_of_texts(texts):
 def test_other_data_is_refused(data):
     with pytest.raises(ZeroPointError):
         list(read_texts(data))
-
-
-def test_folders(tmp_path):
-    with pytest.raises(ZeroPointError, match="has no file ending in"):
-        list(read_texts(tmp_path))
-    for name in ("b.md", "a/z.txt", ".git/c.txt", "._b.md", "photo.png", "README.md"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    assert list(read_texts([str(tmp_path)])) == ["README.md", "a/z.txt", "b.md"]
-    (tmp_path / "rows.jsonl").write_text('"row"')
-    assert list(read_texts(tmp_path)) == ["a/z.txt", "b.md", "row"]
 
 
 ROW_KEYS = ["text", "prompt", "completion", "messages", "tools", "role", "content", "tool_calls"]

@@ -1,6 +1,6 @@
 """From users' files to tokenized examples.
 
-files -> decoding -> rows (json_rows, table_rows) -> columns -> windows or answers -> cache
+files, folders -> decoding -> rows (json_rows, table_rows) -> records -> windows or answers
 """
 
 from zeropoint.data.columns import Columns

@@ -1,19 +1,14 @@
-"""A row's columns: which hold its text, its pair or its chat, and each cell as text."""
+"""A row, and which of its columns hold its text, its prompt and completion, or its chat."""
 
-import json
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Number
 from typing import Any, NamedTuple
-
-import numpy as np
+from unicodedata import normalize
 
 from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.base.settings import MAX_NESTING, TOO_DEEP
 
 # Says whether these are column names that the caller can use. It lets a reader find the rows
 # under a title or inside a wrapper, while knowing nothing of what the columns mean.
@@ -55,15 +50,6 @@ class Row(NamedTuple):
 
     values: Mapping[str, Any]
     place: str
-
-
-class WrittenNumber(float):
-    """A number from a JSON file that remembers its spelling, since 3.50 is not the text 3.5."""
-
-    __slots__ = ("text",)
-
-    def __init__(self, text: str) -> None:
-        self.text = text
 
 
 @dataclass(frozen=True)
@@ -119,49 +105,8 @@ def describe_layout(layout: dict[str, str], row: Row) -> str:
     return f"{used} (not used: {listing(unused)})" if unused else used
 
 
-def cell_text(value: Any, part: str) -> str:
-    """A cell as text. A number is as it was written; null and pandas' NaN are empty.
-
-    A completion may be an object, and is then its JSON text.
-    """
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, Number):
-        return value.text if isinstance(value, WrittenNumber) else str(value).lower()
-    if isinstance(value, Mapping) and part == "completion":
-        value = json_text(value)
-    if not isinstance(value, str):
-        raise ZeroPointError(f"the {part} must be a string, but is {value!r:.60}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ZeroPointError(
-            f"the {part} has {value[error.start]!a}, which is half of a character. Remove it."
-        ) from error
-    return value
-
-
-def json_text(value: Any, depth: int = 0) -> str:
-    """`value` as JSON on one line, with its numbers as they were written."""
-    if depth > MAX_NESTING:
-        raise ZeroPointError(f"a value {TOO_DEEP}.")
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, WrittenNumber):
-        return value.text
-    if isinstance(value, Mapping):
-        pairs = (f"{json_text(str(key))}: {json_text(x, depth + 1)}" for key, x in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(json_text(item, depth + 1) for item in value)}]"
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except TypeError as error:
-        raise ZeroPointError(f"{value!r:.60} can't be written as JSON.") from error
-
-
 def _simplified(name: object) -> str:
-    return re.sub(r"[\W_]+", "", str(name)).casefold()
+    return re.sub(r"[\W_]+", "", normalize("NFKC", str(name))).casefold()
 
 
 @lru_cache(maxsize=64)

@@ -58,7 +58,7 @@ class TextFile:
     def encoding(self) -> str:
         """How the file is decoded, for a report."""
         if self._codec == _WINDOWS and not self._given:
-            return f"Windows-1252 (a guess, which {option('encoding')} overrides)"
+            return f"Windows-1252 (a guess: set {option('encoding')} if it is wrong)"
         return _label(self._codec)
 
     @contextmanager
@@ -126,8 +126,7 @@ class TextFile:
         example = f" The likeliest is {option('encoding', likely)}." if likely else ""
         return ZeroPointError(
             f"{self.path}{fault}. The file is damaged, mixes encodings, or has one that can't be "
-            f"recognised safely. Save it as UTF-8, or name its own with {option('encoding')}."
-            + example
+            f"recognised safely. Save it as UTF-8, or set {option('encoding')}." + example
         )
 
     @contextmanager

@@ -65,11 +65,6 @@ def open_inputs(data: Data, *, quiet: bool = False) -> tuple[list[Input], list[R
     return dataset.inputs, [Report(name) for name in names]
 
 
-def find_inputs(data: Data) -> tuple[list[Any], list[Path]]:
-    """Until loading.py uses `open_inputs`."""
-    return [x.path if isinstance(x, TextFile) else x for x in select_data(data).inputs], []
-
-
 def _select(
     data: Data, split: str | None, encoding: str | None, use_validation_files: bool
 ) -> tuple[Dataset, Dataset]:

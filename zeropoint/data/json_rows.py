@@ -13,14 +13,17 @@ from zeropoint.base.settings import (
     has_too_many_values,
     is_too_deep,
 )
-from zeropoint.data.columns import HeaderTest, WrittenNumber
+from zeropoint.data.columns import HeaderTest
 from zeropoint.data.decoding import CHUNK_CHARACTERS, MAX_ROW_CHARACTERS, TextFile
 from zeropoint.data.report import Report
+from zeropoint.text.values import WrittenNumber
 
 # Besides space and commas: the byte order marks of joined files, and DOS's end-of-file mark.
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 # Not strict, so a tab that is typed inside a string is a tab.
-_DECODER = json.JSONDecoder(strict=False, parse_float=WrittenNumber)
+_DECODER = json.JSONDecoder(strict=False)
+# Numbers that keep their spelling are slow and large, so limits are checked without them.
+_SPELLING_DECODER = json.JSONDecoder(strict=False, parse_float=WrittenNumber)
 _LONGEST_LITERAL = len(r"\ud83e\udd99")
 
 
@@ -104,6 +107,7 @@ class _Scanner:
         brackets = sum(self._buffer.count(bracket, self._position, end) for bracket in "[{")
         if brackets > MAX_NESTING and is_too_deep(value):
             self._refuse(f"this row {TOO_DEEP}")
+        value = _SPELLING_DECODER.raw_decode(self._buffer, self._position)[0]
         self._advance(end)
         return value
 

@@ -6,22 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
-from zeropoint.data.cache import store
-from zeropoint.data.columns import cell_text, describe_layout, find_column
+from zeropoint.data.columns import describe_layout, find_column
 from zeropoint.data.decoding import TextFile
-from zeropoint.data.examples import Example, Examples
+from zeropoint.data.examples import Example, Examples, store
 from zeropoint.data.files import Data, Input, open_inputs
 from zeropoint.data.report import Report, counted, located, summary
 from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
 from zeropoint.functional.losses import IGNORED
 from zeropoint.text.batching import cut
 from zeropoint.text.tokenizer import Tokenizer
+from zeropoint.text.values import cell_text
 
 _USUAL_NAMES = {"text": ("text", "sentence"), "label": ("label", "labels")}
 _ROW_NUMBERS = re.compile(r"|(.*[\W_])?(id|idx|index|key|uuid)|unnamed: \d+", re.IGNORECASE)
@@ -180,12 +181,19 @@ def _found_labels(counts: Counter[str]) -> list[str]:
             f"Each of the {len(names):,} rows has a label of its own, such as {names[0]!r:.60}, "
             f"so this is not a column of classes. Check {option('label_column')}."
         )
-    spellings = Counter(name.casefold() for name in names)
-    if alike := [repr(name) for name in names if spellings[name.casefold()] > 1]:
-        notice(f"These labels differ only in letter case, and are kept apart: {listing(alike)}")
+    spellings = Counter(map(_plain_spelling, names))
+    if alike := [repr(name) for name in names if spellings[_plain_spelling(name)] > 1]:
+        notice(
+            "These labels differ only in letter case, spacing, a full stop or Unicode form, "
+            f"and are kept apart: {listing(alike)}"
+        )
     if rare := [repr(name) for name in names if counts[name] == 1]:
         notice(f"{counted(len(rare), 'label')} with only one row: {listing(rare)}")
     return names
+
+
+def _plain_spelling(label: str) -> str:
+    return "".join(normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def _unknown_label(where: str, label: str, labels: Sequence[str]) -> ZeroPointError:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.data.columns import Columns, cell_text, describe_layout, find_column
+from zeropoint.data.columns import Columns, describe_layout, find_column
 from zeropoint.data.decoding import CHUNK_CHARACTERS
 from zeropoint.data.files import Input
 from zeropoint.data.report import Report, located
 from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
 from zeropoint.text.messages import Message, normalize_messages, normalize_tools
-from zeropoint.text.values import from_json, json_text, plain
+from zeropoint.text.values import cell_text, from_json, json_text, plain
 
 _UNRECOGNISED = "skipped for lack of the columns"
 _MOST_UNRECOGNISED_AT_START = 100

@@ -1,5 +1,0 @@
-"""Until records.py imports Row from rows.py."""
-
-from zeropoint.data.columns import Row
-
-__all__ = ["Row"]
