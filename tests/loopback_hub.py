@@ -162,6 +162,14 @@ def hub(tmp_path_factory, monkeypatch):
     _forget_peers_client()
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each sleep that is asked for. None of them is slept."""
+    asked = []
+    monkeypatch.setattr("time.sleep", asked.append)
+    return asked
+
+
 def _forget_peers_client():
     """transformers keeps a client, with the address that was set when it was first needed."""
     if module := sys.modules.get("transformers.utils.hub"):

@@ -1,5 +1,7 @@
 """No token reaches a log, a card, a checkpoint or the Hub's records."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.hub.samples import snapshot
@@ -20,6 +22,13 @@ def test_a_whole_run_with_tokens_strewn_about(hub, base, tmp_path):
     assert b"(token)" in hub.files("me/tuned")["config.json"]
     assert not any(token.encode() in content for content in files)
     assert token not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("kind", ["jwt", "oauth"])
+def test_short_lived_tokens_are_masked_whole(kind):
+    token = f"hf_{kind}_eyJ{'a' * 20}.{'b-_' * 20}.{'c' * 20}"
+    with pytest.raises(ZeroPointError, match=r"no folder \(token\) Give"):
+        ZeroPoint.from_pretrained(Path(token))
 
 
 def test_a_token_in_the_wrong_argument(hub):

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.hub.samples import save, snapshot
-from zeropoint import ZeroPointError
+from tests.tiny import random_ids, tiny_model
+from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.hub.folders import staged
-from zeropoint.hub.source import open_source
+from zeropoint.hub.source import Source, open_source
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and locks")
 REPO = Path(__file__).parents[2]
@@ -131,6 +132,24 @@ def test_racing_saves_leave_one_of_them_whole(tmp_path):
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(lambda n: save(tmp_path / "run", n, shards=n), (1, 2, 4) * 2))
         assert snapshot(tmp_path / "run") in wholes
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model-00001-of", "model-00002-of"])
+def test_a_save_during_a_load_never_gives_a_mix(tmp_path, monkeypatch, name):
+    saves = [tiny_model(seed=1)]
+    tiny_model(seed=0).save_pretrained(tmp_path, max_shard_size="20KB")
+    path = Source.path
+
+    def save_first(source, file):
+        if file.startswith(name) and saves:
+            saves.pop().save_pretrained(tmp_path, max_shard_size="20KB")
+        return path(source, file)
+
+    monkeypatch.setattr(Source, "path", save_first)
+    with pytest.raises(ZeroPointError, match=r"saved into .* while it was being read"):
+        ZeroPoint.from_pretrained(tmp_path)
+    ids = random_ids(1, 3)
+    assert (ZeroPoint.from_pretrained(tmp_path)(ids).data == tiny_model(seed=1)(ids).data).all()
 
 
 def test_links_into_the_cache_are_replaced_not_followed(tmp_path):

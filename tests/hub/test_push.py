@@ -3,9 +3,12 @@ import math
 from pathlib import Path
 
 import pytest
+from huggingface_hub import ModelCard
 
 from tests.hub.samples import save, snapshot
-from zeropoint import ZeroPointError
+from tests.tiny import run_command
+from zeropoint import ZeroPoint, ZeroPointError
+from zeropoint.hub.cards import is_generated
 from zeropoint.hub.push import check_push, push_folder
 from zeropoint.hub.source import open_source
 from zeropoint.hub.tensors import TensorFiles
@@ -30,7 +33,8 @@ def weight(**options):
 
 
 def writes(hub):
-    return [line for line in hub.requests if line.startswith(("POST", "PUT"))]
+    sent = [line for line in hub.requests if line.startswith(("POST", "PUT"))]
+    return [line for line in sent if "validate-yaml" not in line]
 
 
 def test_one_commit_of_the_models_files_that_hf_downloads(hub, run, tmp_path):
@@ -84,7 +88,7 @@ def test_a_foreign_file_is_replaced_only_when_told(hub, run, name, ours_first):
     hub.add_repo(REPO, {name: b"{}"})
     hub.requests.clear()
     for attempt in (lambda: check_push(REPO), lambda: push_folder(run, REPO)):
-        with pytest.raises(ZeroPointError, match=f"holds {name}, .*--overwrite"):
+        with pytest.raises(ZeroPointError, match=f"holds {name}, .*overwrite=True"):
             attempt()
     assert writes(hub) == []
     check_push(REPO, overwrite=True)
@@ -194,17 +198,18 @@ def test_private_never_lands_in_public(hub, run):
 )
 def test_the_check_foresees_the_refusal(hub, run, token, monkeypatch, prepare, repo_id, cause):
     prepare(hub, monkeypatch)
+    before = set(hub.repos)
     for attempt in (lambda: check_push(repo_id), lambda: push_folder(run, repo_id)):
         with pytest.raises(ZeroPointError, match=cause) as caught:
             attempt()
         assert token not in str(caught.value)
-    assert writes(hub) == []
+    assert set(writes(hub)) <= {"POST /api/repos/create"} and hub.repos.keys() == before
 
 
 @pytest.mark.parametrize(
     ("route", "how"),
     [
-        ("whoami", 429),
+        ("GET /api/models", 429),
         ("repos/create", 500),
         ("repos/create", "no reply"),
         ("validate-yaml", 502),
@@ -219,6 +224,60 @@ def test_a_passing_fault_still_gives_one_commit(hub, run, route, how):
     push_folder(run, REPO)
     assert hub.take_fault(route).how is None
     assert set(hub.files(REPO)) == PLAIN and len(hub.commits(REPO)) == 2
+
+
+@pytest.mark.parametrize("route", ["whoami", "GET /api/models", "repos/create", "/commit/"])
+def test_a_rate_limit_is_waited_out(hub, run, waits, route):
+    hub.fail(route, 429, headers={"RateLimit": '"api";r=0;t=6'})
+    push_folder(run, "model")
+    assert waits == [7] and set(hub.files(REPO)) == PLAIN
+
+
+def test_whoami_is_asked_only_when_needed(hub, run):
+    push_folder(run, REPO)
+    check_push(REPO)
+    push_folder(save(run, 2.0), REPO)
+    assert "GET /api/whoami-v2" not in hub.requests
+
+
+def test_a_bad_card_is_found_before_weights_are_sent(hub, run):
+    push_folder(run, REPO)
+    (save(run, 2.0) / "README.md").write_text("---\n[\n---\n")
+    hub.requests.clear()
+    with pytest.raises(ZeroPointError, match=r"README\.md: the metadata is not valid"):
+        push_folder(run, REPO)
+    assert writes(hub) == []
+
+
+@pytest.mark.parametrize("origin", ["you/origin", None])
+def test_a_model_pushed_back_is_not_its_own_base(hub, base, tmp_path, origin):
+    hub.add_repo("you/origin", base)
+    ZeroPoint.from_pretrained(origin or base).push_to_hub(REPO)
+    model = ZeroPoint.from_pretrained(REPO)
+    model.save_pretrained(tmp_path / "copy")
+    for push in (lambda: model.push_to_hub(REPO), lambda: push_folder(tmp_path / "copy", REPO)):
+        push()
+        card = ModelCard(text := hub.files(REPO)["README.md"].decode())
+        assert card.data.base_model == origin and is_generated(text)
+        assert ("base_model_relation" in text) == ("| Base model | [you/" in text) == bool(origin)
+        assert f"huggingface.co/{REPO}" not in text
+
+
+def test_named_templates_are_pushed_and_downloaded(hub, run):
+    name = "additional_chat_templates/tool_use [1].jinja"
+    push_folder(save(run, files={name: "calls"}), REPO)
+    source = open_source(REPO)
+    assert source.files("additional_chat_templates") == ["tool_use [1].jinja"]
+    assert source.read_text(name) == '"calls"'
+
+
+def test_a_refused_xet_token_says_to_log_in(hub, run):
+    pytest.importorskip("hf_xet")
+    hub.fail("xet-write-token", 401, times=math.inf)
+    xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": hub.url}
+    xet["HF_XET_TELEMETRY_ENABLED"] = "false"
+    said = run_command("push", run, REPO, succeeds=False, env=hub.env | xet).stderr
+    assert "invalid or has expired (401). Log in" in said
 
 
 def test_a_file_committed_meanwhile_is_not_overwritten(hub, run):
@@ -284,4 +343,4 @@ def test_a_bad_folder_is_not_pushed(hub, run, token, name, content, cause):
         (run / name).write_text(content.replace("TOKEN", token))
     with pytest.raises(ZeroPointError, match=cause):
         push_folder(run, REPO, with_optimizer=True)
-    assert not any("/commit/" in line for line in hub.requests)
+    assert writes(hub) == []

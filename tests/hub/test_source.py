@@ -1,11 +1,17 @@
 import math
+import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from huggingface_hub import hf_hub_download, snapshot_download
 
-from zeropoint import ZeroPointError
+from tests.tiny import random_ids, tiny_model
+from zeropoint import ZeroPoint, ZeroPointError
+from zeropoint.cli.commands import zeropoint
 from zeropoint.hub.layout import check_format
 from zeropoint.hub.source import MAX_TEXT_BYTES, open_source
 
@@ -25,6 +31,11 @@ def load(name="me/model", **options):
 
 
 LOADED = ({"a": 1}, WEIGHTS)
+
+
+def forget_listings(hub):
+    """Make the cache as a tool that downloads file by file leaves it."""
+    shutil.rmtree(hub.cache / "models--me--model" / "trees")
 
 
 def test_a_folder_and_a_repo_read_alike(hub, commit, tmp_path):
@@ -88,8 +99,9 @@ def test_slow_imports_wait_until_they_are_needed(hub, commit, opening, unwanted)
     subprocess.run([sys.executable, "-c", program, folder], env=hub.env, check=True)
 
 
-def test_progress_goes_to_standard_error(hub, commit):
-    program = "from zeropoint.hub.source import *; open_source('me/model').path('config.json')"
+def test_progress_goes_to_standard_error(hub):
+    program = "from zeropoint.hub.source import *; open_source('me/m').path('model.safetensors')"
+    hub.add_repo("me/m", FILES)
     env = hub.env | {"TQDM_POSITION": "-1"}  # Shows the bar without a terminal.
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True)
     assert done.stdout == b"" and b"100%" in done.stderr
@@ -129,8 +141,11 @@ def test_an_outage_uses_the_cache_and_never_passes_for_absence(hub, commit, outa
     OUTAGES[outage](hub)
     assert load() == LOADED
     assert "Using the cached copy" in caplog.text
-    with pytest.raises(ZeroPointError, match=r"doesn't show whether me/model has sub/config\.json"):
+    with pytest.raises(ZeroPointError, match=r"sub/config\.json is not in the cache"):
         open_source("me/model").read_json("sub/config.json")
+    forget_listings(hub)
+    with pytest.raises(ZeroPointError, match=r"doesn't show whether me/model has tokenizer\.json"):
+        open_source("me/model").read_json("tokenizer.json")
 
 
 def test_offline_mode_makes_no_request(hub, commit, caplog):
@@ -138,7 +153,9 @@ def test_offline_mode_makes_no_request(hub, commit, caplog):
     hub.requests.clear()
     hub.go_offline()
     assert load() == LOADED
+    assert open_source("me/model").read_text("README.md") is None
     assert not caplog.text
+    forget_listings(hub)
     assert open_source("me/model").read_text("README.md") is None
     assert "no record of README.md" in caplog.text
     with pytest.raises(ZeroPointError, match="not in the cache"):
@@ -178,10 +195,80 @@ def test_a_passing_fault_is_ridden_out(hub, commit, pattern, how):
     assert hub.take_fault("GET /api/models/safetensors").how is None
 
 
-def test_a_long_wait_is_left_to_the_user(hub, commit):
-    hub.fail("", 429, headers={"Retry-After": "240"})
-    with pytest.raises(ZeroPointError, match="limiting requests"):
+@pytest.mark.parametrize("route", ["GET /api/models", "GET .*safetensors"])
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=6'}, {"Retry-After": "6"}])
+def test_a_rate_limit_is_waited_out(hub, commit, waits, route, headers):
+    hub.fail(route, 429, headers=headers)
+    assert load() == LOADED and waits == [7]
+
+
+def test_a_cache_with_no_listing_gets_one(hub, commit, caplog):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("me/model", name)
+    load()
+    hub.stop()
+    assert not open_source("me/model").has("tokenizer.json")
+    assert "no record" not in caplog.text
+
+
+def killed_download(hub):
+    program = "from zeropoint import ZeroPoint; ZeroPoint.from_pretrained('me/tiny')"
+    hub.fail("GET .*00002-of", lambda: process.kill())
+    process = subprocess.Popen([sys.executable, "-c", program], env=hub.env)
+    assert process.wait() != 0
+
+
+def failed_download(hub):
+    hub.fail("GET .*00002-of", 500, times=math.inf)
+    with pytest.raises(ZeroPointError, match="Hub is failing"):
+        ZeroPoint.from_pretrained("me/tiny")
+
+
+PARTIAL_DOWNLOADS = {
+    "info": lambda hub: CliRunner().invoke(zeropoint, ["info", "me/tiny"], catch_exceptions=False),
+    "failed": failed_download,
+    "killed": killed_download,
+    "another tool's card": lambda hub: hf_hub_download("me/tiny", "README.md"),
+    "another tool's weights": lambda hub: snapshot_download("me/tiny", ignore_patterns="token*"),
+}
+
+
+@pytest.mark.parametrize("cause", PARTIAL_DOWNLOADS)
+def test_a_cached_model_outlives_a_partial_newer_commit(hub, tmp_path, cause, caplog):
+    def publish(seed, revision="main"):
+        tiny_model(seed=seed).save_pretrained(tmp_path, max_shard_size="20KB")
+        hub.add_repo("me/tiny", tmp_path, revision=revision)
+
+    def logits(**options):
+        return ZeroPoint.from_pretrained("me/tiny", **options)(random_ids(1, 3)).data.tolist()
+
+    publish(0)
+    old = logits()
+    publish(1, "dev")
+    logits(revision="dev")
+    publish(2)
+    PARTIAL_DOWNLOADS[cause](hub)
+    assert len(list(hub.cache.glob("*/snapshots/*"))) == 3
+    assert logits(local_files_only=True) == old
+    # Our own downloads leave the ref alone, so other tools find the old commit too.
+    assert ("is not whole in the cache" in caplog.text) == cause.startswith("another")
+    hub.recover()
+    new = logits()
+    hub.stop()
+    assert logits() == new != old
+
+
+def test_a_failed_oidc_login_says_to_log_in(hub, commit, monkeypatch):
+    monkeypatch.setenv("HF_OIDC_RESOURCE", "me/model")
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
+    with pytest.raises(ZeroPointError, match=r"OIDC failed .*Log in with"):
         load()
+
+
+def test_a_pickled_source_holds_no_token(hub, commit):
+    pickled = pickle.dumps(open_source("me/model", token=(token := hub.add_token())))
+    assert token.encode() not in pickled
+    assert pickle.loads(pickled).read_json("config.json") == {"a": 1}
 
 
 def test_a_broken_download_is_not_later_taken_as_whole(hub, commit):
@@ -219,9 +306,9 @@ def test_a_cache_that_cannot_be_written(hub, commit, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ZeroPointError, match="HF_HUB_CACHE"):
         load(cache_dir=tmp_path / "file")
-    source = open_source("me/model")
-    source.path("config.json"), source.path("model.safetensors")
-    (hub.cache / "models--me--model" / ".no_exist").touch()
+    (hub.cache / "models--me--model").mkdir(parents=True)
+    for name in ("trees", "refs"):
+        (hub.cache / "models--me--model" / name).touch()
     assert load() == LOADED
 
 

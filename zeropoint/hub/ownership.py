@@ -68,7 +68,7 @@ class Remote:
     def _find_ours(self) -> set[str]:
         listed = self._listed(self.commit, follow_merges=True)
         ours = {name for name, digest in self.digests.items() if (name, digest) in listed}
-        if CARD not in ours and is_generated(self._text(CARD)):
+        if CARD not in ours and is_generated(self.text(CARD)):
             ours.add(CARD)
         # With no push on record, another tool may have uploaded a checkpoint that we saved.
         if not listed and (CARD in ours or FORMAT_KEY in self._config()):
@@ -95,11 +95,12 @@ class Remote:
 
     def _config(self) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
-            if isinstance(config := json.loads(self._text(CONFIG)), dict):
+            if isinstance(config := json.loads(self.text(CONFIG)), dict):
                 return config
         return {}
 
-    def _text(self, name: str) -> str:
+    def text(self, name: str) -> str:
+        """The content of one of these files, or "" if the repo lacks it."""
         if name not in self.digests:
             return ""
         # Not into the cache, which may be read-only, and would take this for a cached model.

@@ -3,42 +3,48 @@
 This module imports the Hub's client, which is slow: import it where a push begins.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from json import JSONDecodeError
 from os import PathLike
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.constants import DEFAULT_REVISION
-from huggingface_hub.errors import RevisionNotFoundError
-from huggingface_hub.utils import get_session
+from huggingface_hub.errors import (
+    BadRequestError,
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing, without_tokens
 from zeropoint.base.notices import notice
 from zeropoint.hub import client
-from zeropoint.hub.access import check_repo, connect
-from zeropoint.hub.cards import addressed_to
+from zeropoint.hub.cards import addressed_to, is_based_on
 from zeropoint.hub.client import Token
 from zeropoint.hub.layout import ADAPTER_CONFIG, CARD, CONFIG, is_resume_file
 from zeropoint.hub.ownership import Digests, Remote, describe, digests_of
 from zeropoint.hub.upload import Upload, check_no_token, gather
 
-_SILENCE_LIMIT = 300.0  # seconds without a byte from the Hub
-_OVERWRITE = "`zeropoint push --overwrite` (overwrite=True in Python)"
+_WHOAMI = "whoami-v2"  # The Hub limits this route strictly, so it is asked only when needed.
 
 
 def check_push(
     repo_id: str, *, private: bool | None = None, token: Token = None, overwrite: bool = False
 ) -> None:
     """Raise now what a push at the end of a long run would raise. Creates nothing."""
-    with _pushing(repo_id):
-        api, repo_id, account = connect(repo_id, token)
-        exists = client.retried(lambda: check_repo(api, repo_id, account, private, False))
-        if exists and not overwrite:
-            remote = client.retried(lambda: Remote(api, repo_id, DEFAULT_REVISION))
-            at_risk = {name for name in remote.foreign - {CARD} if not is_resume_file(name)}
-            _refuse_to_replace(repo_id, at_risk)
+    with client.explained(f"push to {repo_id}"):
+        api, repo_id = _connect(repo_id, token)
+
+        def check() -> None:
+            if not _check_repo(api, repo_id, private, create_pr=False):
+                _check_may_create(api, repo_id)
+            elif not overwrite:
+                foreign = Remote(api, repo_id, DEFAULT_REVISION).foreign - {CARD}
+                _refuse_to_replace(repo_id, {name for name in foreign if not is_resume_file(name)})
+
+        client.retried(check)
 
 
 def push_folder(
@@ -63,20 +69,29 @@ def push_folder(
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
     upload = gather(folder, with_optimizer)
     branch = revision or DEFAULT_REVISION
-    with _pushing(repo_id):
-        api, repo_id, account = connect(repo_id, token)
+    with client.explained(f"push to {repo_id}"):
+        api, repo_id = _connect(repo_id, token)
         check_no_token(upload, str(api.token))
-        if isinstance(card := upload.get(CARD), bytes):
-            upload[CARD] = addressed_to(card.decode(), repo_id).encode()
+        saved_card = upload.pop(CARD, None)
+        card = saved_card.decode() if isinstance(saved_card, bytes) else None
         digests = {name: digests_of(content) for name, content in upload.items()}
 
-        # Each try looks at the repo afresh: the last one's commit may have been made unheard.
+        # Each try looks at the repo afresh: the last try may have committed, and lost the reply.
         def commit() -> CommitInfo:
-            if not check_repo(api, repo_id, account, private, create_pr):
-                api.create_repo(repo_id, private=private, exist_ok=True)
-                check_repo(api, repo_id, account, private, create_pr)
+            is_new_repo = not _check_repo(api, repo_id, private, create_pr)
+            if is_new_repo:
+                if card is not None:
+                    _validate_card(api, addressed_to(card, repo_id))
+                _create_repo(api, repo_id, private)
+                _check_repo(api, repo_id, private, create_pr)
             remote, is_new_branch = _open_branch(api, repo_id, branch, create_pr)
+            if card is not None:
+                replaced = remote.text(CARD) if is_based_on(card, repo_id) else ""
+                upload[CARD] = (addressed := addressed_to(card, repo_id, replaced)).encode()
+                digests[CARD] = digests_of(upload[CARD])
             names = _files_to_send(repo_id, digests, remote, overwrite)
+            if CARD in names and not is_new_repo:
+                _validate_card(api, addressed)
             if is_new_branch:
                 api.create_branch(repo_id, branch=branch, revision=remote.commit, exist_ok=True)
             additions = _transfer(api, repo_id, {n: upload[n] for n in names}, branch, create_pr)
@@ -94,16 +109,77 @@ def push_folder(
         return client.retried(commit, when=_deserves_another_try)
 
 
-@contextmanager
-def _pushing(repo_id: str) -> Iterator[None]:
-    """Explain failures, and give the client a timeout meanwhile: it has none of its own."""
-    session = get_session()
-    timeout, session.timeout = session.timeout, _SILENCE_LIMIT
+def _connect(repo_id: str, token: Token) -> tuple[HfApi, str]:
+    """A client with the user's token, and the repo id with its owner."""
+    if not isinstance(repo_id, str) or not client.is_repo_id(repo_id):
+        raise ZeroPointError(
+            f"Can't push to {repo_id!r:.120}. A repo id is owner/name, in letters, digits and -_."
+        )
+    if not (found := client.find_token(token)):
+        raise ZeroPointError(
+            f"Pushing to {repo_id} needs a token with write access. Log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        )
+    if "/" not in repo_id:
+        repo_id = f"{client.request(_WHOAMI, found, retry=True)['name']}/{repo_id}"
+    return HfApi(token=found, library_name="zeropoint"), repo_id
+
+
+def _check_repo(api: HfApi, repo_id: str, private: bool | None, create_pr: bool) -> bool:
+    """Refuse a push that would be denied or be more public than asked. Say if the repo exists."""
     try:
-        with client.explained(f"push to {repo_id}"):
-            yield
-    finally:
-        session.timeout = timeout
+        info = api.model_info(repo_id)
+    except GatedRepoError:
+        raise
+    except RepositoryNotFoundError:
+        return False
+    if private and not info.private:
+        raise ZeroPointError(
+            f"{repo_id} already exists and is public, but a private push was asked for. Nothing "
+            "was uploaded. Make the repo private in its settings, or choose another name."
+        )
+    if not create_pr:  # Anyone may propose a change.
+        api.auth_check(repo_id, write=True)
+    return True
+
+
+def _check_may_create(api: HfApi, repo_id: str) -> None:
+    account = client.request(_WHOAMI, api.token)
+    token = (account.get("auth") or {}).get("accessToken") or {}
+    fine_grained = token.get("fineGrained")
+    if token.get("role") == "read" or (fine_grained and "write" not in str(fine_grained)):
+        raise ZeroPointError(
+            f"Can't create {repo_id}: the token can only read. Log in with a token that has "
+            "write access."
+        )
+    organizations = [org for org in account.get("orgs") or () if org.get("roleInOrg") != "read"]
+    owners = [owner["name"] for owner in (account, *organizations)]
+    if repo_id.split("/")[0].lower() not in map(str.lower, owners):
+        raise ZeroPointError(
+            f"Can't push to {repo_id}: the token sees no such repo, and can create one only "
+            f"under {', '.join(owners)}. Check the spelling, or log in as its owner."
+        )
+
+
+def _create_repo(api: HfApi, repo_id: str, private: bool | None) -> None:
+    try:
+        api.create_repo(repo_id, private=private, exist_ok=True)
+    except HfHubHTTPError as error:
+        if client.status_of(error) == 403:
+            _check_may_create(api, repo_id)  # The account shows why.
+        raise
+
+
+def _validate_card(api: HfApi, card: str) -> None:
+    """Ask what `create_commit` asks, which is only once the repo is made and the weights sent."""
+    try:
+        client.request("validate-yaml", api.token, body={"content": card, "repoType": "model"})
+    except BadRequestError as error:
+        reasons = [str(item.get("message")) for item in error.response.json().get("errors", ())]
+        raise ZeroPointError(
+            f"Invalid metadata in {CARD}: {listing(reasons) or error.server_message}. Nothing was "
+            "pushed. Correct the lines between the --- marks at its top."
+        ) from None
 
 
 def _open_branch(api: HfApi, repo_id: str, branch: str, create_pr: bool) -> tuple[Remote, bool]:
@@ -135,7 +211,7 @@ def _files_to_send(
     kept = set() if overwrite else shared - equal
     _refuse_to_replace(repo_id, kept - {CARD})
     if kept:
-        notice(f"Keeping the {CARD} in {repo_id}, its owner's work. {_OVERWRITE} replaces it.")
+        notice(f"Keeping the {CARD} in {repo_id}, its owner's work. {_how_to_replace()}")
     if left:
         notice(f"{repo_id} keeps {listing(sorted(left))}, which this checkpoint did not bring.")
     return [name for name in digests if name not in kept | equal]
@@ -162,8 +238,13 @@ def _refuse_to_replace(repo_id: str, names: set[str]) -> None:
     if names:
         raise ZeroPointError(
             f"{repo_id} holds {listing(sorted(names))}, which ZeroPoint did not write. Nothing "
-            f"was pushed. Push to another repo, or allow replacing with {_OVERWRITE}."
+            f"was pushed. Push to another repo. {_how_to_replace()}"
         )
+
+
+def _how_to_replace() -> str:
+    """A training run's option of that name is for its folder, so this says whose is meant."""
+    return f"Given {checks.option('overwrite', True)}, `zeropoint push` or push_to_hub replaces it."
 
 
 def _deserves_another_try(error: BaseException) -> bool:

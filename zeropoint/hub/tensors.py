@@ -30,7 +30,8 @@ class TensorFiles:
     """The tensors in `<stem>.safetensors` or its shards, which are downloaded if need be.
 
     Opening reads only the headers, for `shapes`, `dtypes` and `metadata`. The files stay open
-    as long as this object lives, so a save that replaces them doesn't disturb it.
+    as long as this object lives, so a save that replaces them doesn't disturb it. A save
+    between `open_source` and now is an error, so open the weights after the small files.
     """
 
     def __init__(self, source: Source, stem: str = "model") -> None:
@@ -38,20 +39,23 @@ class TensorFiles:
         self.dtypes: dict[str, np.dtype] = {}
         self.metadata: dict[str, str] = {}
         self._source = source
-        self._homes: dict[str, tuple[str, Any]] = {}  # a tensor's file: its name, and its reader
+        self._files: dict[str, tuple[str, Any]] = {}  # each tensor's file name and reader
 
-        if source.has(file := f"{stem}.safetensors"):
-            self._open(file)
-        elif source.has(index := f"{stem}.safetensors.index.json"):
-            self._open_shards(index)
-        else:
-            raise _no_tensors(source, file)
+        try:
+            if source.has(file := f"{stem}.safetensors"):
+                self._open(file)
+            elif source.has(index := f"{stem}.safetensors.index.json"):
+                self._open_shards(index)
+            else:
+                raise _no_tensors(source, file)
+        finally:  # A save is also the true cause of a shard that went missing meanwhile.
+            source.check_unchanged()
 
     def read(self, name: str) -> np.ndarray:
         """A new, writable array in the dtype that the tensor is stored in."""
-        if name not in self._homes:
+        if name not in self._files:
             raise ZeroPointError(f"{self._source.name} has no tensor {name}.")
-        file, reader = self._homes[name]
+        file, reader = self._files[name]
         try:
             return reader.get_tensor(name)
         except (SafetensorError, OSError) as error:
@@ -65,21 +69,21 @@ class TensorFiles:
             raise self._damaged(file, error) from error
         self.metadata.update(reader.metadata() or {})
         for name in reader.offset_keys():
-            if name in self._homes:
+            if name in self._files:
                 raise ZeroPointError(
-                    f"{name} is in both {self._homes[name][0]} and {file} in {self._source.name}. "
+                    f"{name} is in both {self._files[name][0]} and {file} in {self._source.name}. "
                     "The shards come from different saves: get a new copy."
                 )
             header = reader.get_slice(name)
             self.shapes[name] = tuple(header.get_shape())
             self.dtypes[name] = _dtype(header.get_dtype(), f"{file} in {self._source.name}", name)
-            self._homes[name] = file, reader
+            self._files[name] = file, reader
 
     def _open_shards(self, index: str) -> None:
         weight_map = _read_index(self._source, index)
         for file in sorted(set(weight_map.values())):
             self._open(file)
-        found = {(name, file) for name, (file, _) in self._homes.items()}
+        found = {(name, file) for name, (file, _) in self._files.items()}
         if wrong := sorted({name for name, _ in found ^ set(weight_map.items())}):
             raise ZeroPointError(
                 f"{index} in {self._source.name} disagrees with its shards about "
