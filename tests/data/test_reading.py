@@ -227,6 +227,12 @@ def test_row_length_is_limited(write, monkeypatch, module, name, start):
         list(read_texts(write(name, start + "a" * 300_000)))
 
 
+def test_the_lines_of_a_row_are_limited(write, monkeypatch):
+    monkeypatch.setattr(table_rows, "MAX_VALUES", 100)
+    with pytest.raises(ZeroPointError, match=r"line 2: .*limit of 100 delimiters or line breaks"):
+        list(read_texts(write("a.csv", 'text\n"' + "a\n" * 200 + '"')))
+
+
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 
 

@@ -79,13 +79,14 @@ def _find_layout(file: TextFile, is_header: HeaderTest) -> _Layout:
             layouts = [_layout_of(line[:100_000], number, mark) for mark in _DELIMITERS]
             if usable := [layout for layout in layouts if is_header(layout.names)]:
                 layout = max(usable, key=lambda layout: len(layout.names))
+                # A blank line parts a title from its table, but hardly a header from "1,text,Hi".
                 has_number = any(name[:1].isdigit() for name in layout.names)
                 above = [x for x in unwanted if has_number or x.header_line > last_blank]
                 is_row = {_shape(x) for x in above} & {_shape(x) for x in layouts}
                 if not is_row or _needs_every_name(layout.names, is_header):
                     _check_names(file, layout, is_header)
                     return layout
-            if any(not any(layout.names) for layout in layouts):
+            if not line.strip().strip("".join(_DELIMITERS)):
                 last_blank = number
             unwanted += [layout for layout in layouts if _looks_like_names(layout.names)]
     raise MissingHeaderError(f"its first line is {first_line!r}" if first_line else "it is empty")
@@ -218,8 +219,8 @@ class _Lines:
         self._delimiters += line.count(self._delimiter)
         if self._characters > MAX_ROW_CHARACTERS:
             self._refuse(f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
-        if self._delimiters > MAX_VALUES:
-            self._refuse(f"has more than the limit of {MAX_VALUES:,} delimiters")
+        if max(self._delimiters, len(self.row)) > MAX_VALUES:
+            self._refuse(f"has more than the limit of {MAX_VALUES:,} delimiters or line breaks")
         self.row.append(line.removesuffix("\x1a") or "\n")  # DOS's end-of-file mark.
         return self.row[-1]
 
