@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from zeropoint import DDPM, Callback, Checkpoint, Model, Sequential, ZeroPointError, nn, optim
-from zeropoint.models.diffusion import denoise, mix
+from zeropoint.models.diffusion import UNet, denoise, mix
+from zeropoint.nn.module import watching
 
 SHAPE = (4, 4)
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, *SHAPE), np.uint8)
@@ -93,7 +94,16 @@ def test_many_images_are_sampled_a_few_at_a_time(monkeypatch):
     model = trained()
     whole = drawn(model)
     monkeypatch.setattr("zeropoint.api.ddpm._PIXELS_AT_ONCE", 32)
-    np.testing.assert_allclose(drawn(model), whole, atol=1e-4)
+    sizes = set()
+
+    def note(module, inputs, result):
+        if isinstance(module, UNet):
+            sizes.add(len(result))
+        return result
+
+    with watching(note):
+        np.testing.assert_allclose(drawn(model), whole, atol=1e-4)
+    assert sizes == {1}
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (7, 5), (6, 9, 3), (4, 4, 1)])

@@ -164,7 +164,7 @@ CASES = {name: lambda name=name: with_optimizer(name) for name in OPTIMIZERS} | 
     "bert": with_bert,
     "statistics": norm_statistics,
 }
-# These draw random numbers for each piece, so they depend on the number of pieces.
+# These draw random numbers for each micro-batch, so they depend on the number of those.
 RANDOM_CASES = {"dropout": lambda: with_tokens("gpt2"), "diffusion": with_diffusion}
 
 

@@ -1,6 +1,7 @@
 import copy
 import importlib
 import json
+import os
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.tiny import PAIRS, run_command, tiny_model, write_rows
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
+from zeropoint.nn.module import watching
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.run_folder import RunFolder
@@ -50,9 +52,16 @@ def test_the_last_group_of_an_epoch_is_an_update(batch_size, accumulate, epochs,
 
 
 @pytest.mark.parametrize("lora", [None, 2])
-def test_recomputing_changes_no_weight(lora):
-    plain, frugal = (trained(steps=3, lora=lora, recompute=flag)[0] for flag in (False, True))
-    assert frugal.model.recompute and not plain.model.recompute
+def test_recomputing_runs_each_block_again_and_changes_no_weight(lora):
+    def run(recompute):
+        model, calls = tiny_model(), []
+        with watching(lambda module, inputs, result: calls.append(module) or result):
+            model.finetune(PAIRS, steps=3, lora=lora, recompute=recompute)
+        return model, sum(module is model.model.layers[-1] for module in calls)
+
+    with using_threads(1):
+        (plain, once), (frugal, twice) = run(False), run(True)
+    assert twice - 1 == 2 * (once - 1) > 0  # One more call checks the final weights.
     np.testing.assert_equal(frugal.state_dict(), plain.state_dict())
 
 
@@ -243,6 +252,18 @@ def test_a_folder_that_cannot_be_reached_gets_one_message(tmp_path, name):
         with pytest.raises(ZeroPointError, match=r"Can't (open|write)"):
             trained(out=tmp_path / name, resume=resume)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_folder_that_may_not_be_entered_gets_one_message(tmp_path):
+    model, user = trained(steps=1)[0], os.geteuid()
+    (tmp_path / "closed").mkdir(mode=0)
+    os.seteuid(user or 65534)  # Root may enter any folder.
+    try:
+        with pytest.raises(ZeroPointError, match="Permission denied"):
+            model.finetune(PAIRS, out=tmp_path / "closed/run")
+    finally:
+        os.seteuid(user)
+        (tmp_path / "closed").rmdir()
 
 
 def test_a_folder_is_locked_on_a_system_without_flock(tmp_path, monkeypatch):

@@ -119,13 +119,13 @@ def layer_settings(model: nn.Module) -> dict[str, str]:
     def call_text(value: Any) -> str:
         maker, args, kwargs = value._made_by
         try:
-            signature = inspect.signature(maker.__init__ if isinstance(maker, type) else maker)
-            given = signature.bind_partial(*[None] * isinstance(maker, type), *args, **kwargs)
+            signature = inspect.signature(value.__init__ if isinstance(maker, type) else maker)
+            given = signature.bind_partial(*args, **kwargs)
         except (TypeError, ValueError):  # A constructor that took other arguments than it declares.
             return maker.__name__
         shown = (
             f"{name}={text(x)}"
-            for name, x in list(given.arguments.items())[isinstance(maker, type) :]
+            for name, x in given.arguments.items()
             if name != "name" and text(x) not in ("", text(signature.parameters[name].default))
         )
         return f"{maker.__name__}({', '.join(shown)})"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
@@ -27,6 +26,7 @@ from zeropoint.keras.graph import Graph, name_by_kind
 from zeropoint.keras.history import FitState, History
 from zeropoint.nn import Input, Module
 from zeropoint.nn.calls import Call
+from zeropoint.nn.module import building
 from zeropoint.nn.symbols import call_layer, symbols_in, trial
 from zeropoint.nn.trees import is_array, leaves, map_tree
 from zeropoint.training.loop import Callback, evaluate
@@ -34,8 +34,6 @@ from zeropoint.training.saving import Snapshot
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
-
-_building = threading.RLock()  # A model's first call makes its weights, on one thread only.
 
 
 @built_in
@@ -78,7 +76,7 @@ class Model(Module):
             args = (as_arrays(args[0], "x"), *args[1:])
         args = map_tree(_wrapped, args)
         if self._inputs is None and not symbols_in(args[:1]):
-            with _building:
+            with building:
                 if self._inputs is None:
                     return self._first_call(args, kwargs)
         return super().__call__(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -153,7 +153,7 @@ def _has_decay(optimizer: str | None) -> bool:
     return "weight_decay" in optim.from_config({"name": optimizer}).get_config()
 
 
-def make_updater(config: TrainConfig, params: list[Tensor]) -> optim.Updater:
+def make_updater(config: TrainConfig, params: Iterable[Tensor]) -> optim.Updater:
     """The optimizer of a completed config. The rate warms up, and ends at a tenth of its peak."""
     lr, steps = float(config.lr or 0), config.steps or 1
     options = optim.from_config({"name": config.optimizer}).get_config() | {"lr": lr}

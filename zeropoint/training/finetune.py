@@ -186,7 +186,8 @@ class _Job:
         self.machine = f"{backend()} on {threads} thread{'s' * (threads > 1)}"
         self.machine += f" of {ranks.size} ranks" * (ranks.size > 1)
         self.footprint = task.footprint(config)
-        self.position, self.base_weights = Position(), task.fingerprint()
+        self.position = Position()
+        self.base_weights: str | None = task.fingerprint()  # None if a resumed run lacks it
         self.evaluation: Row = {}  # the latest results on the validation data
         if run.resumed:
             self._take_up(stored, earlier)

@@ -61,7 +61,7 @@ class Snapshot:
         with staged(folder) as staging:
             self.write_model(staging, folder)
             if self.optimizer is not None:
-                write_state(staging, self.model, self.optimizer, self.run)
+                _write_state(staging, self.model, self.optimizer, self.run)
 
     def _on_rank_0(self, what: str, action: Callable[[], Value]) -> Value:
         """During a run the optimizer's state is sharded, so rank 0 gathers it first."""
@@ -71,7 +71,7 @@ class Snapshot:
             return ranks.on_rank_0(what, action)
 
 
-def write_state(
+def _write_state(
     folder: Path, model: Module, updater: Optimizer | Updater, run: Mapping[str, Any] | None = None
 ) -> None:
     """Write the state of `updater` under the names of `model`'s weights, with that of a `run`."""
