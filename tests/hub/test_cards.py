@@ -102,7 +102,7 @@ def test_examples_follow_the_card_from_repo_to_repo(tmp_path, edited):
         (None, None),
     ],
 )
-def test_read_license(tmp_path, text, expected):
+def test_the_licence_is_read(tmp_path, text, expected):
     if text is not None:
         (tmp_path / "README.md").write_bytes(text.encode())
     assert read_card(open_source(tmp_path)).license.get("license") == expected

@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from tests.tiny import random_ids, tiny_model
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.cli.commands import zeropoint
-from zeropoint.hub.layout import check_format
-from zeropoint.hub.source import MAX_TEXT_BYTES, open_source
+from zeropoint.hub.layout import MAX_TEXT_BYTES, check_format
+from zeropoint.hub.source import open_source
 
 WEIGHTS = bytes(range(256)) * 100
 FILES = {"config.json": b'{"a": 1}', "model.safetensors": WEIGHTS, "sub/config.json": b'{"a": 2}'}

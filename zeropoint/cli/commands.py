@@ -67,7 +67,7 @@ def _for_the_user(error: Exception) -> click.ClickException:
         error = click.ClickException(
             "Out of memory. " * isinstance(error, MemoryError) + str(error)
         )
-    error.message = printable(error.message)
+    error.message = printable(error.message)  # type: ignore[misc]
     return error
 
 

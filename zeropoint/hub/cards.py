@@ -140,10 +140,6 @@ def read_card(source: Source) -> CardFacts:
     )
 
 
-def read_license(source: Source) -> Any:
-    return read_card(source).license
-
-
 def _license(text: str, source: Source) -> dict[str, str]:
     keys = ("license", "license_name", "license_link")
     found = {key: value for key in keys if (value := _stated(text, key))}

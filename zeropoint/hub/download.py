@@ -22,10 +22,11 @@ from huggingface_hub import constants
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
+from zeropoint.base.settings import parse_json
 from zeropoint.hub import client
 from zeropoint.hub.client import COMMIT_HASH, HubError, RevisionNotFound, Token
 from zeropoint.hub.folders import checked_path
-from zeropoint.hub.layout import ADAPTER_CONFIG, CONFIG, is_checkpoint_file
+from zeropoint.hub.layout import ADAPTER_CONFIG, CONFIG, MAX_TEXT_BYTES, is_checkpoint_file
 
 
 class RepoCache:
@@ -93,17 +94,28 @@ class RepoCache:
 
     def is_whole(self, commit: str) -> bool:
         """Whether the config, the tokenizer and all the weights of `commit` were downloaded."""
-        top = self.snapshot(commit) / self.prefix
-        has_tokenizer = f"{self.prefix}tokenizer.json" in (self.listing(commit) or ())
+        top, downloaded = self.snapshot(commit) / self.prefix, self.downloaded(commit)
+        known = downloaded.union(self.listing(commit) or ())
+
+        def exists(name: str) -> bool:
+            return self.prefix + name in known
+
+        needed = set(filter(exists, ["tokenizer.json"]))
         for config, stem in ((CONFIG, "model"), (ADAPTER_CONFIG, "adapter_model")):
-            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                needed = {config, *["tokenizer.json"] * has_tokenizer}
-                if not (top / f"{stem}.safetensors").is_file():
-                    index = json.loads((top / f"{stem}.safetensors.index.json").read_bytes())
-                    needed.update(index["weight_map"].values())
-                if all((top / name).is_file() for name in needed):
-                    return True
-        return False
+            if exists(file := f"{stem}.safetensors"):
+                needed |= {config, file}
+            elif exists(index := f"{file}.index.json"):
+                needed |= {config, index, *_shards(top / index)}
+        has_weights = any(name.endswith(".safetensors") for name in needed)
+        return has_weights and {self.prefix + name for name in needed} <= downloaded
+
+
+def _shards(index: Path) -> list[str]:
+    """The files that `index` names. `TensorFiles` reports one that is missing or damaged."""
+    with suppress(OSError, ZeroPointError, ValueError, KeyError, TypeError, AttributeError):
+        if index.stat().st_size <= MAX_TEXT_BYTES:
+            return list(map(str, parse_json(index.read_text("utf-8"), "")["weight_map"].values()))
+    return []
 
 
 class Snapshot:
@@ -135,6 +147,9 @@ class Snapshot:
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model holds its source, and must not hold a token."""
         return vars(self) | ({"_token": None} if isinstance(self._token, str) else {})
+
+    def __deepcopy__(self, memo: object) -> "Snapshot":
+        return self
 
     def has(self, file: str) -> bool:
         name = self._cache.prefix + file

@@ -16,6 +16,8 @@ STATE = "trainer_state.json"
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FOLDER = "additional_chat_templates"
 POOLING_FOLDER = "1_Pooling"  # of sentence-transformers
+# The largest tokenizer.json files in use are about a third of this.
+MAX_TEXT_BYTES = 100_000_000
 
 # What opens each `model_type` that is not a language model's, for errors to name.
 LOADERS = {

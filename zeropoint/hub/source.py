@@ -18,10 +18,8 @@ from zeropoint.hub import client
 from zeropoint.hub.client import Token
 from zeropoint.hub.download import RepoCache, Snapshot
 from zeropoint.hub.folders import checked_path, checkpoint_version, finish_save
-from zeropoint.hub.layout import check_format
+from zeropoint.hub.layout import MAX_TEXT_BYTES, check_format
 
-# The largest tokenizer.json files in use are about a third of this.
-MAX_TEXT_BYTES = 100_000_000
 _LFS_POINTER = b"version https://git-lfs."
 
 
