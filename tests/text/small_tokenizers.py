@@ -16,6 +16,25 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# It writes calls, whose arguments it needs as text, and drops the roles that it doesn't know.
+NATIVE_TOOLS = (
+    "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "<|start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
+    "{{ ' call ' + c.function.name + '(' + c.function.arguments + ')' }}{% endfor %}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# After a system message, the user and the assistant must take turns.
+STRICT = (
+    "{{ bos_token }}{{ messages[0].content if messages[0].role == 'system' }}"
+    "{% for m in messages if m.role != 'system' %}"
+    "{{ raise_exception('Take turns') if m.role != loop.cycle('user', 'assistant') }}"
+    "{{ loop.cycle('[Q] ' + m.content + ' [A]', ' ' + m.content + eos_token) }}{% endfor %}"
+)
+# It opens a block of reasoning for a new answer, and strips that of every finished one.
+THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant\n", "assistant\n<think>\n{{ '' }}"
+)
 
 
 def characters():

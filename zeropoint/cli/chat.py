@@ -13,15 +13,27 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.cli.generate import show
 from zeropoint.cli.options import generation_flags, with_model
 from zeropoint.inference.sampling import Options
+from zeropoint.text.messages import normalize_tools
+from zeropoint.text.values import from_json
 
 
 @click.command("chat")
 @with_model
 @click.option("--system", help="Instructions that open the conversation.")
+@click.option("--tools", metavar="JSON", help="A list of schemas of tools that the model may call.")
+@click.option("--chat-template-kwargs", metavar="JSON", help="Variables for the chat template.")
 @generation_flags
-def command(load: Callable[..., ZeroPoint], system: str | None, **options: Any) -> None:
+def command(
+    load: Callable[..., ZeroPoint],
+    system: str | None,
+    tools: str | None,
+    chat_template_kwargs: str | None,
+    **options: Any,
+) -> None:
     """Talk with MODEL, a line at a time. /reset starts again; /exit or Ctrl+D leaves."""
     Options.settle(options, {})
+    options["tools"] = normalize_tools(tools)
+    options["chat_template_kwargs"] = from_json(chat_template_kwargs, "--chat-template-kwargs")
     model = load(ZeroPoint)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Nothing is generated until it is read, so this only checks that the model can chat.

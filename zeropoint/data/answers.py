@@ -18,6 +18,7 @@ from zeropoint.text.tokenizer import Tokenizer
 
 # Text past this many characters for each token of room can't fit, so it isn't tokenized.
 _LONGEST_TOKEN = 256
+_INNER_END = "with an end token written inside a message"
 
 Turn = tuple[list[int], list[int]]  # the ids of all that comes before an answer, and its own
 
@@ -95,7 +96,9 @@ class AnswerEncoder:
             return
         closing = chat.closing(messages[: answers[0]])
         end_id, end_of_turn = tokenizer.end_of_turn(closing)
-        messages = self._with_markers_once(messages, end_id)
+        messages = self._with_markers_once(messages, end_id, losses)
+        if not all(messages[n]["content"].strip() or "tool_calls" in messages[n] for n in answers):
+            return  # An answer was only an end token.
         losses += map(
             _learned_without, chat.left_out(messages[: answers[-1]]) + chat.unread(messages)
         )
@@ -111,14 +114,16 @@ class AnswerEncoder:
             elif answer[-1] not in tokenizer.special_ids:
                 answer.append(end_id)
             self._check_end(answer, end_id is not None or bool(self._end), losses)
-            prompt_ids = self._encode(prompt)
-            if any(self._has_end(m["content"], end_id) for m in messages[:index]):
-                losses.append("with an end token written inside a message")
-            yield prompt_ids, answer
+            yield self._encode(prompt), answer
 
-    def _with_markers_once(self, messages: list[Message], end_id: int | None) -> list[Message]:
+    def _with_markers_once(
+        self, messages: list[Message], end_id: int | None, losses: list[str]
+    ) -> list[Message]:
         """Without a BOS at the start, or end tokens after an answer: the template writes those."""
-        bos, ends = self._tokenizer.special_tokens.get("bos_token", ""), self._end_texts(end_id)
+        tokenizer = self._tokenizer
+        end_ids = tokenizer.special_ids & {end_id, *self._end}
+        ends = tuple(str(tokenizer.backend.id_to_token(token_id)) for token_id in end_ids)
+        bos = tokenizer.special_tokens.get("bos_token", "")
         messages = [dict(message) for message in messages]
         if bos not in ("", *ends):
             messages[0]["content"] = messages[0]["content"].removeprefix(bos)
@@ -126,6 +131,7 @@ class AnswerEncoder:
             while message["role"] == "assistant" and message["content"].rstrip().endswith(ends):
                 text = message["content"].rstrip()
                 message["content"] = text.removesuffix(next(filter(text.endswith, ends)))
+            losses += [_INNER_END for end in ends if end in message["content"]]
         return messages
 
     def _check_end(self, answer: list[int], has_end: bool, losses: list[str]) -> None:
@@ -133,14 +139,7 @@ class AnswerEncoder:
         if has_end:
             self.taught.end_ids.add(answer[-1])
             if not {answer[-1], *self._end}.isdisjoint(answer[:-1]):
-                losses.append("with an end token written inside a message")
-
-    def _has_end(self, text: str, end_id: int | None) -> bool:
-        return any(end in text for end in self._end_texts(end_id))
-
-    def _end_texts(self, end_id: int | None) -> tuple[str, ...]:
-        ids = self._tokenizer.special_ids & {end_id, *self._end}
-        return tuple(str(self._tokenizer.backend.id_to_token(token_id)) for token_id in ids)
+                losses.append(_INNER_END)
 
     def _continuation(self, prompt: str, text: str) -> list[int]:
         """The ids of `text` when it follows `prompt`, whose own ids must not change.

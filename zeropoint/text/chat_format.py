@@ -5,7 +5,7 @@ assumed of one: each question is answered by rendering messages that carry trace
 unique words, and looking for those in the text.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -55,8 +55,9 @@ class ChatFormat:
 
     def with_convention(self) -> "ChatFormat":
         """This format, with the plain convention for whatever the template lacks of tools."""
-        template = _with_convention(self.template, tuple(self.tokens.items()))
-        return replace(self, template=template, has_convention=template != self.template)
+        support = _try_tools(self.template, tuple(self.tokens.items()))
+        tools = self.tools and [support.reshape(tool) for tool in self.tools]
+        return replace(self, template=support.template, tools=tools, has_convention=support.is_ours)
 
     def unread(self, messages: Sequence[Message]) -> list[str]:
         """The variables, and the fields of messages, whose names the template doesn't hold."""
@@ -124,6 +125,8 @@ class ChatFormat:
                 words = _own_words(message, prompt)
                 rest = rest if message["content"].strip() else rest.lstrip()
                 answer = (gap if gap.isspace() else "") + words + rest
+        if answer and is_open and not _closes(answer):
+            raise ZeroPointError(f"this answer never closes its {THINK} block. Add {END_THINK}.")
         lost = _text_left_out(message, answer)
         if "tool_calls" in message:
             lost += self.left_out(messages, last_only=True)
@@ -133,8 +136,6 @@ class ChatFormat:
             raise ZeroPointError(
                 "the chat template leaves this answer out, so it can't be learned."
             )
-        if is_open and not _closes(answer):
-            raise ZeroPointError(f"this answer never closes its {THINK} block. Add {END_THINK}.")
         return Turn(prompt, answer, list(dict.fromkeys(lost)))
 
     def _frame(self, earlier: Sequence[Message], message: Message) -> tuple[str, str | None]:
@@ -185,12 +186,21 @@ def _own_words(message: Message, prompt: str) -> str:
     return text.removeprefix(THINK).removeprefix(prompt[len(prompt.rstrip()) :])
 
 
+class _ToolSupport(NamedTuple):
+    template: str  # after each part of the convention that it needs
+    is_ours: bool  # whether any text comes from the convention
+    reshape: Callable[[Any], Any]  # gives a tool's schema as the template takes it
+
+
+def _wrapped(tool: Mapping[str, Any]) -> Any:
+    return {"type": "function", "function": tool} if function_of(tool) is tool else tool
+
+
 @lru_cache(maxsize=8)
-def _with_convention(template: str, tokens: tuple[tuple[str, str], ...]) -> str:
-    """`template`, after each part of the convention that a trial shows it to need."""
+def _try_tools(template: str, tokens: tuple[tuple[str, str], ...]) -> _ToolSupport:
+    """Find by trials whether a template writes a list of tools, a call and a result."""
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "A value"}}}
     tool = {"name": "f", "description": "A function", "parameters": schema | {"required": ["x"]}}
-    tools = [{"type": "function", "function": tool}]
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
     chat: list[Message] = [
         {"role": "user", "content": "Hi"},
@@ -198,19 +208,21 @@ def _with_convention(template: str, tokens: tuple[tuple[str, str], ...]) -> str:
         {"role": "tool", "content": "1", "name": "f", "tool_call_id": call["id"]},
     ]
 
-    def joined(parts: Sequence[str]) -> str:
+    def joined(*parts: str) -> str:
         return "".join([convention.OPENING, *parts, template]) if any(parts) else template
 
-    def fails(parts: Sequence[str], length: int) -> bool:
+    def writes(length: int, shape: Callable[[Any], Any], part: str = "") -> bool:
         try:
-            trial = ChatFormat(joined(parts), dict(tokens), tools)
-            return bool(trial.left_out(chat[:length], last_only=length > 1))
+            trial = ChatFormat(joined(part), dict(tokens), [shape(tool)])
+            return not trial.left_out(chat[:length], last_only=length > 1)
         except ZeroPointError:
-            return True
+            return False
 
-    calls = next(
-        (part for part in ("", convention.ARGUMENTS_AS_TEXT) if not fails([part], 2)),
-        convention.CALLS,
-    )
-    results = convention.RESULTS if fails([calls], 3) else ""
-    return joined([calls, results, convention.TOOL_LIST if fails([], 1) else ""])
+    shapes = [shape for shape in (_wrapped, function_of) if writes(1, shape)]
+    shape = shapes[0] if shapes else _wrapped
+    own_calls = (part for part in ("", convention.ARGUMENTS_AS_TEXT) if writes(2, shape, part))
+    calls = next(own_calls, convention.CALLS)
+    results = "" if writes(3, shape, calls) else convention.RESULTS
+    listing = "" if shapes else convention.TOOL_LIST
+    is_ours = bool(results or listing) or calls == convention.CALLS
+    return _ToolSupport(joined(calls, results, listing), is_ours, shape if len(shapes) == 1 else dict)
