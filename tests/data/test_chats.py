@@ -200,7 +200,9 @@ def test_markers_appear_once(make, marked, clean):
 
 
 @pytest.mark.parametrize(
-    ("template", "fingerprint"), [(CHATML, "e846307bca7923e6"), (NATIVE_TOOLS, "af295ad48c3e2d1a")], ids=["plain", "tools"]
+    ("template", "fingerprint"),
+    [(CHATML, "e846307bca7923e6"), (NATIVE_TOOLS, "af295ad48c3e2d1a")],
+    ids=["plain", "tools"],
 )
 def test_fingerprints_of_the_first_release_hold(template, fingerprint):
     """Runs that it stopped resume only on the same fingerprint."""

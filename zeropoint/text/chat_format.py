@@ -225,4 +225,6 @@ def _try_tools(template: str, tokens: tuple[tuple[str, str], ...]) -> _ToolSuppo
     results = "" if writes(3, shape, calls) else convention.RESULTS
     listing = "" if shapes else convention.TOOL_LIST
     is_ours = bool(results or listing) or calls == convention.CALLS
-    return _ToolSupport(joined(calls, results, listing), is_ours, shape if len(shapes) == 1 else dict)
+    return _ToolSupport(
+        joined(calls, results, listing), is_ours, shape if len(shapes) == 1 else dict
+    )

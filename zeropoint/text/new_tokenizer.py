@@ -8,7 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.text.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
+from zeropoint.text.streaming import REPLACEMENT_CHARACTER
+from zeropoint.text.tokenizer import Tokenizer
 
 END_TOKEN = "<|endoftext|>"
 DEFAULT_BPE_SIZE = 4096

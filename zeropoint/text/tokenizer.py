@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from os import PathLike
-from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,17 +14,14 @@ import tokenizers
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice, size_text
 from zeropoint.hub.layout import TEMPLATE_FOLDER
-from zeropoint.text.long_texts import encode_in_pieces
 from zeropoint.text.messages import Message, normalize_messages, normalize_tools
+from zeropoint.text.streaming import IncrementalDecoder, encode_in_pieces
 
 if TYPE_CHECKING:
     from zeropoint.text.chat_format import ChatFormat
 
 MAX_PROMPT_BYTES = 10_000_000
 _CHARACTERS_AT_ONCE = 100_000
-
-# What a decoder prints for bytes that are not, or not yet, a whole character.
-REPLACEMENT_CHARACTER = "\ufffd"
 
 ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _OTHER_SPECIAL_TOKENS = ("additional_special_tokens", "extra_special_tokens")
@@ -190,7 +186,7 @@ class Tokenizer:
 
     def decoder(self, prompt_ids: Iterable[int] = ()) -> IncrementalDecoder:
         """A decoder for the tokens that follow `prompt_ids`, one at a time."""
-        return IncrementalDecoder(self, prompt_ids)
+        return IncrementalDecoder(self.decode, self.special_ids, prompt_ids)
 
     def template_name(self, tools: Any = None) -> str:
         """Which template serves a chat with these tools, as in transformers."""
@@ -320,41 +316,6 @@ class Tokenizer:
                     f"That, and anything else it lacks, is read as {token!r}."
                 )
                 return
-
-
-class IncrementalDecoder:
-    """Turns generated ids into pieces of text that join to the whole continuation.
-
-    A token decoded alone may be part of a character, or lose its leading space. So each is decoded
-    after the previous piece (at first, the prompt), and only what it adds is given out.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Iterable[int]) -> None:
-        self._tokenizer = tokenizer
-        self._context = list(prompt_ids)
-        self._pending: list[int] = []
-
-    def push(self, token_id: int) -> str:
-        """The text that this token completes, which is empty in the middle of a character."""
-        if token_id in self._tokenizer.special_ids:
-            return ""
-        self._pending.append(token_id)
-        text = self._pending_text()
-        if not text or text.endswith(REPLACEMENT_CHARACTER):
-            return ""
-        self._context, self._pending = self._pending, []
-        return text
-
-    def flush(self) -> str:
-        """The text held back when generation ends, with U+FFFD for an unfinished character."""
-        text = self._pending_text()
-        self._pending = []
-        return text
-
-    def _pending_text(self) -> str:
-        before = self._tokenizer.decode(self._context)
-        after = self._tokenizer.decode(self._context + self._pending)
-        return after[len(commonprefix([before, after])) :]  # noqa: RUF071
 
 
 def reraise_unless_fault(error: BaseException) -> None:
