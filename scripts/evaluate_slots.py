@@ -15,7 +15,7 @@ from benchmarks.harness import peak_bytes
 from zeropoint import ZeroPoint, conversion, no_grad, optim
 from zeropoint import functional as F
 from zeropoint.audit import converted
-from zeropoint.audit.passkeys import fork, read
+from zeropoint.audit.passkeys import read
 from zeropoint.models.cache import Cache
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
@@ -84,9 +84,9 @@ def time_decoding(starts: dict[str, tuple[ZeroPoint, Cache]], ids: list[int]) ->
     rates: dict[str, list[float]] = {name: [] for name in starts}
     for _ in range(6):
         for name, (model, start) in starts.items():
-            cache, clock = fork(start), time.perf_counter()
+            cache, clock = start.copy(), time.perf_counter()
             for token in ids:
-                model._next_logits([[token]], cache)
+                model._predictor.next_logits([[token]], cache)
             rates[name].append(len(ids) / (time.perf_counter() - clock))
     for name, found in rates.items():  # The first turn warms up.
         ratios = np.divide(found[1:], next(iter(rates.values()))[1:])

@@ -65,7 +65,19 @@ MODELS: dict[str, tuple[dict[str, Any], torch.dtype, str]] = {
         torch.bfloat16,
         "1GB",
     ),
+    "qwen2-window": (
+        LLAMA
+        | {"model_type": "qwen2", "use_sliding_window": True}
+        | {"sliding_window": 7, "max_window_layers": 1},
+        torch.bfloat16,
+        "1GB",
+    ),
     "gpt2": (GPT2, torch.float32, "1GB"),
+    "gpt2-scaled": (
+        GPT2 | {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
+        torch.bfloat16,
+        "1GB",
+    ),
     "gpt2-exact-gelu": (
         GPT2 | {"activation_function": "gelu", "tie_word_embeddings": False, "n_inner": 24},
         torch.float16,

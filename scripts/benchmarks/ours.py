@@ -26,7 +26,9 @@ def decode(dtype: str = "auto", batch: int = 1, new_tokens: int = workloads.NEW_
     prompts = [workloads.PROMPT_IDS] * batch
 
     def measure() -> float:
-        run = Generation(model, model._require_tokenizer(), prompts, options, model._end_tokens())
+        run = Generation(
+            model._predictor, model._require_tokenizer(), prompts, options, model._end_tokens()
+        )
         run.texts()
         return (run.new_tokens - batch) / run.decode_seconds
 
@@ -37,7 +39,10 @@ def prefill(length: int, dtype: str = "auto") -> Measure:
     model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
     prompts, options = workloads.random_ids(1, length).tolist(), Options(max_new_tokens=1)
     return rate(
-        lambda: Generation(model, model._require_tokenizer(), prompts, options, []).texts(), length
+        lambda: Generation(
+            model._predictor, model._require_tokenizer(), prompts, options, []
+        ).texts(),
+        length,
     )
 
 

@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from tests.tiny import PAIRS, tiny_model
 from zeropoint.base import machine
@@ -67,6 +69,31 @@ def test_thread_limits_end_with_their_scope(monkeypatch):
     monkeypatch.delenv("ZEROPOINT_THREADS")
     tiny_model().finetune(PAIRS, steps=1)
     assert blas_threads() == before
+
+
+def test_the_cap_holds_from_any_thread_and_the_setting_comes_back(monkeypatch):
+    def capped():
+        with using_threads():
+            return blas_threads()
+
+    def overlap(entered, left):
+        with using_threads():
+            entered.set()
+            left.wait()
+
+    with threadpool_limits(2, "blas"):
+        if blas_threads() != [2]:
+            pytest.skip("This BLAS can't be given two threads.")
+        monkeypatch.setenv("ZEROPOINT_THREADS", "1")
+        with ThreadPoolExecutor(1) as other:
+            assert capped() == other.submit(capped).result() == [1]
+            entered, left = threading.Event(), threading.Event()
+            with using_threads():
+                last = other.submit(overlap, entered, left)
+                entered.wait()
+            left.set()
+            last.result()
+        assert blas_threads() == [2]
 
 
 def test_importing_changes_no_setting_of_the_process():

@@ -4,9 +4,12 @@ import errno
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import zeropoint
 from tests.tiny import command_line, run_command, write_rows
 from zeropoint import ZeroPoint
 
@@ -56,7 +59,32 @@ def test_a_damaged_kernel_cache_is_made_anew(jit, tmp_path, ending):
     path.write_bytes(path.read_bytes()[:40])
     assert jit.compiled(add_one)(1) == 2
     kernel = jit.compiled(add_one)
-    assert kernel(1) == 2 and kernel.stats.cache_hits
+    assert kernel(1) == 2 and kernel._latest.stats.cache_hits
+
+
+CHANGED_HELPER = """
+import numpy as np
+from zeropoint import functional as F
+print(F.swiglu(np.ones(2, np.float32)).item())
+"""
+
+
+def test_a_change_to_a_helpers_file_is_compiled(tmp_path):
+    pytest.importorskip("numba")
+    package = shutil.copytree(
+        Path(zeropoint.__file__).parent, tmp_path / "zeropoint", ignore=lambda *_: ["__pycache__"]
+    )
+
+    def result():
+        environment = os.environ | {"PYTHONPATH": str(tmp_path), "ZEROPOINT_BACKEND": "numba"}
+        command = [sys.executable, "-c", CHANGED_HELPER]
+        return float(subprocess.check_output(command, cwd=tmp_path, env=environment))
+
+    assert result() == pytest.approx(0.7311, abs=1e-4)
+    old, new = "return float32(1) / (float32(1) + exp", "return float32(10) / (float32(1) + exp"
+    [path] = [x for x in package.glob("kernels/*/*.py") if old in x.read_text()]
+    path.write_text(path.read_text().replace(old, new))
+    assert result() == pytest.approx(7.311, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,39 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tiny import tiny_model
-from zeropoint import ZeroPointError
+from tests.tiny import change_json, tiny_model
+from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.inference import generation
 from zeropoint.inference.generation import StopFilter
 from zeropoint.inference.sampling import Options, Sampler
+from zeropoint.inference.steps import Predictor
 from zeropoint.text.new_tokenizer import train_tokenizer
 
 BYTES = train_tokenizer(["plain words"], "bpe", 260)
 
 
-def scripted(tokens, tokenizer=None, **config):
-    """A model that prefers each of `tokens` in turn, and after that token, "z"."""
-    model, script = tiny_model(**config), iter(tokens)
-    model.tokenizer = tokenizer or model.tokenizer
+class Scripted(ZeroPoint):
+    @property
+    def _predictor(self):
+        return SimpleNamespace(decoder=self.model, next_logits=self.next_logits)
 
-    def next_logits(rows, cache):
+    def next_logits(self, rows, cache):
+        cache.lengths += len(rows[0])
         logits = np.zeros((1, 400), np.float32)
-        logits[0, model.tokenizer.encode("z")] = 1
-        logits[0, next(script)] = 2
+        logits[0, self.tokenizer.encode("z")] = 1
+        logits[0, next(self.script)] = 2
         return logits
 
-    model._next_logits = next_logits
+
+def scripted(tokens, tokenizer=None, **config):
+    """A model that prefers each of `tokens` in turn, and after that token, "z"."""
+    model = tiny_model(**config)
+    model.__class__, model.script = Scripted, iter(tokens)
+    model.tokenizer = tokenizer or model.tokenizer
     return model
 
 
@@ -72,6 +81,57 @@ def test_every_end_token_stops_unless_it_comes_too_soon(end):
     assert generate(min_new_tokens=2) == f"{letter}z{letter}"
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [("<|im_start|>", "a"), ("<|im_start|>u", "a"), ("<|im_start|>s", "aub"), (">", "aub")],
+)
+def test_a_stop_string_sees_a_special_token_that_it_spells_out(stop, expected):
+    tokenizer = train_tokenizer(["aubzx>"], "char")
+    tokenizer.backend.add_special_tokens(["<|im_start|>"])
+    ids = tokenizer.encode("a<|im_start|>ub")
+    assert scripted(ids, tokenizer).generate("x", stop=stop, max_new_tokens=4) == expected
+
+
+A, B, Z = tiny_model().tokenizer.encode("abz")
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, "abab"),
+        ({"bad_words_ids": [[B]]}, "azaz"),
+        ({"bad_words_ids": [[B, A]]}, "abzb"),
+        ({"suppress_tokens": [A]}, "zbzb"),
+        ({"begin_suppress_tokens": [A]}, "zbab"),
+        ({"sequence_bias": [[[A, Z], 1.5]]}, "azaz"),
+        ({"sequence_bias": [[[A, Z], 0.5]]}, "abab"),
+    ],
+)
+def test_the_generation_config_steers_tokens(config, expected):
+    model = scripted([A, B, A, B])
+    model.generation_config = config
+    assert model.generate("x", max_new_tokens=4) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "is_named"),
+    [
+        ({"num_beams": 4}, True),
+        ({"forced_eos_token_id": 2}, True),
+        ({"epsilon_cutoff": 0.001}, True),
+        ({"a_key_of_next_year": "on"}, True),
+        ({"max_length": 20}, True),
+        ({"max_length": 2048, "num_beams": 1, "min_length": 0, "pad_token_id": 3}, False),
+        ({"bad_words_ids": [[3]], "typical_p": 1.0, "transformers_version": "5"}, False),
+    ],
+)
+def test_keys_of_the_generation_config_that_are_ignored_are_named(base, caplog, config, is_named):
+    (base / "generation_config.json").write_text("{}")
+    change_json(base / "generation_config.json", **config)
+    ZeroPoint.from_pretrained(base)
+    assert (next(iter(config)) in caplog.text, bool(caplog.text)) == (is_named, is_named)
+
+
 def test_an_id_past_the_tokenizer_is_never_chosen():
     assert scripted([90]).generate("x", max_new_tokens=1) == "z"
 
@@ -109,7 +169,9 @@ def test_sampling(keywords, expected):
 def test_a_large_vocabulary_always_gives_a_valid_id():
     logits = np.random.default_rng(0).standard_normal(150_000, np.float32)
     sampler = Sampler(Options(do_sample=True, top_p=0.999999, seed=0))
-    assert all(0 <= sampler.choose(logits, []) < len(logits) for _ in range(10))
+    for draw in 0.0, 1 - 2**-53:  # the ends of the range
+        sampler._rng = SimpleNamespace(random=lambda draw=draw: draw)
+        assert 0 <= sampler.choose(logits, []) < len(logits)
 
 
 def test_the_caller_overrides_the_generation_config():
@@ -130,7 +192,15 @@ def test_a_long_prompt_is_read_in_chunks(monkeypatch):
     model, prompts = tiny_model(), ["Hi", "A rather longer prompt", "Middling"]
     whole = model.generate(prompts, max_new_tokens=5)
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 4)
+    widths, logits = [], Predictor.logits
+
+    def noting(self, ids, *rest, **options):
+        widths.append(ids.shape[1])
+        return logits(self, ids, *rest, **options)
+
+    monkeypatch.setattr(Predictor, "logits", noting)
     assert model.generate(prompts, max_new_tokens=5) == whole
+    assert widths[:7] == [2, 4, 4, 4, 4, 4, 1]
 
 
 def test_a_chat_reads_only_what_is_new():

@@ -1,7 +1,8 @@
-"""Each compiled twin gives what its NumPy kernel gives, in its result and in its arguments."""
+"""Each compiled kernel gives what its NumPy version gives, in its result and in its arguments."""
 
 import copy
 import importlib
+import inspect
 import itertools
 import pkgutil
 
@@ -10,8 +11,9 @@ import pytest
 
 import zeropoint.kernels.numpy
 from zeropoint.base.threads import using_threads
-from zeropoint.kernels.dispatch import DISPATCHED, using_backend
+from zeropoint.kernels.dispatch import KERNELS, compiled_version, using_backend
 from zeropoint.kernels.formats import DTYPES, quantize
+from zeropoint.kernels.numpy.attention import NO_WINDOW
 from zeropoint.kernels.numpy.images import max_pool, patches
 from zeropoint.kernels.numpy.slot_attention import Terms
 from zeropoint.kernels.numpy.slots import Entries, Layout
@@ -53,7 +55,9 @@ def attention_cases():
         (3, 6, [1, 2], [3, 3]),
     ]:
         keys, values = normal(2, 2, 2, 80, head_dim)
-        yield normal(2, time, 10, head_dim), keys, values, np.array(start), np.array(count)
+        where = keys, values, np.array(start), np.array(count)
+        for window in NO_WINDOW, 4:
+            yield normal(2, time, 10, head_dim), *where, 0.2, window
 
 
 def slot_entries(size, head_dim):
@@ -73,6 +77,7 @@ def slot_attention_cases():
     for time, head_dim, start, count in [
         (1, 16, [0, 8], [1, 1]),
         (1, 8, [40, 44], [1, 0]),
+        (1, 16, [5, 41], [1, 1]),
         (1, 6, [43, 16], [1, 1]),
         (9, 16, [3, 38], [9, 5]),
     ]:
@@ -92,7 +97,18 @@ def window_cases(arguments):
 # For each kernel, some tuples of arguments.
 CASES = {
     "linear": linear_cases(),
-    "add_product": [(normal(5, 70), 3, normal(5, 4), normal(n, 4).T) for n in (64, 7)],
+    "add_linear": [
+        (normal(2, time, 70), 3, normal(2, time, rank), normal(outputs, rank), 0.5)
+        for time, rank, outputs in ((1, 8, 61), (3, 11, 7), (30, 4, 64), (30, 4, 7))
+    ],
+    "embedding": [
+        (np.array([[4], [0]]), quantize(normal(5, 16), dtype)) for dtype in DTYPES.values()
+    ],
+    "add": [tuple(normal(2, 3, 1, 7))],
+    "narrow": [(normal(2, 3, 5, 4), axis, 1, 3) for axis in (1, 2, 3)],
+    "concatenate": [(normal(2, 3, 4), normal(2, 1, 4), 1), (normal(2, 3), normal(2, 5), 1)],
+    "sinusoid": [(np.array([[0], [70_000]]), rng.random(5), b, np.dtype("f4")) for b in BOTH],
+    "cached_token_shift": [(normal(2, 1, 7, 5), normal(4), normal(2, 4, 5), np.array([0, 1]))],
     "linear_input_gradient": [
         (normal(rows, outputs), quantize(normal(outputs, width) / 9, dtype))
         for rows, outputs, width in ((61, 592, 144), (1, 16, 16), (3, 9, 32))
@@ -102,45 +118,16 @@ CASES = {
         (normal(5, width), quantize(normal(5, width), DTYPES[dtype]))
         for width, dtype in itertools.product((16, 13), ("bfloat16", "int8"))
     ],
-    "norm_project_rotate": [
-        (
-            normal(2, time, 32),
-            normal(32),
-            1e-5,
-            quantize(normal(40, 32) / 6, dtype),
-            bias,
-            tuple(normal(2, 2, time, 3)),
-            4,
-            8,
-        )
-        for time, dtype, bias in (
-            (1, DTYPES["int8"], None),
-            (3, DTYPES["float32"], normal(40)),
-            (30, DTYPES["float32"], None),
-        )
-    ],
-    "norm_mlp_add": [
-        (
-            normal(1, time, 32),
-            normal(32),
-            1e-5,
-            *(
-                quantize(normal(*shape) / 8, DTYPES[dtype])
-                for shape in ((2 * hidden, 32), (32, hidden))
-            ),
-        )
-        for time, hidden, dtype in ((1, 64, "bfloat16"), (5, 64, "float32"), (2, 20, "float32"))
-    ],
     "normalize": [(normal(2, 3, 37), normal(37), normal(37) if c else None, 1e-5, c) for c in BOTH],
     "normalize_backward": [(*normal(2, 2, 3, 37), normal(37), 1e-5, centre) for centre in BOTH],
     "swiglu": [(20 * normal(2, 3, 74),)],
     "swiglu_backward": [(normal(2, 3, 37), 5 * normal(2, 3, 74))],
     "gelu": [(4 * normal(7, 9).T, exact) for exact in BOTH],
     "gelu_backward": [(normal(7, 9), 4 * normal(7, 9), exact) for exact in BOTH],
-    "rotate": [(normal(2, 3, 5, 20), *normal(2, 2, 3, pairs), 4) for pairs in (10, 3)],
-    "attention": [(normal(2, time, 8, d), kv, 0.0, 0) for time, d, kv in WHOLE],
+    "rope": [(normal(2, 3, 5, 20), *normal(2, 2, 3, pairs), 4) for pairs in (10, 3)],
+    "attention": [(normal(2, time, 8, d), kv, 0.2, NO_WINDOW, 0.0, 0) for time, d, kv in WHOLE],
     "attention_backward": [
-        (normal(2, time, (8 - 2 * kv) * d), normal(2, time, 8, d), kv, 0.0, 0)
+        (normal(2, time, (8 - 2 * kv) * d), normal(2, time, 8, d), kv, 0.2, NO_WINDOW, 0.0, 0)
         for time, d, kv in WHOLE
     ],
     "cached_attention": attention_cases(),
@@ -167,29 +154,67 @@ CASES = {
 def arrays_in(value):
     if isinstance(value, tuple | list):
         return [array for item in value for array in arrays_in(item)]
-    return [] if isinstance(value, Layout | None) else [np.asarray(value)]
+    return [] if isinstance(value, Layout | np.dtype | None) else [np.asarray(value)]
 
 
-@pytest.mark.parametrize("name", DISPATCHED)
-def test_twin_matches(name):
+@pytest.fixture
+def machine_code(monkeypatch):
+    """The files whose compiled code has been called, since this list was cleared."""
     pytest.importorskip("numba")
-    cases = list(CASES[name])
-    assert cases
-    for arguments, threads in itertools.product(cases, (1, 3)):
+    from zeropoint.kernels.numba import attention, gemm, jit, pool
+
+    files, call, pack = [], jit.compiled.__call__, pool.pack
+
+    def noting(method):
+        def noted(kernel, *arguments):
+            files.append(kernel.name.split(".")[-2])
+            return method(kernel, *arguments)
+
+        return noted
+
+    monkeypatch.setattr(jit.compiled, "__call__", noting(call))
+    monkeypatch.setattr(pool, "pack", noting(pack))
+    for file in attention, gemm:  # These are right on any CPU, and quicker only on some.
+        monkeypatch.setattr(file, "SUITS_THIS_CPU", True)
+    return files
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_compiled_kernel_matches(name, machine_code, monkeypatch):
+    reference, compiled = inspect.unwrap(KERNELS[name]), compiled_version(KERNELS[name])
+    file, fallbacks, ran_alone = inspect.getmodule(compiled), [], 0
+    if in_numpy := getattr(file, "in_numpy", None):
+        monkeypatch.setattr(file, "in_numpy", lambda *x: (fallbacks.append(x), in_numpy(*x))[1])
+    for arguments, threads in itertools.product(list(CASES[name]), (1, 3)):
         outcomes = []
-        for backend in ("numpy", "numba"):
+        for backend, kernel in ("numpy", reference), ("numba", compiled):
             own = copy.deepcopy(arguments)
+            machine_code.clear(), fallbacks.clear()
             with using_backend(backend), using_threads(threads):
-                outcomes.append(arrays_in([DISPATCHED[name](*own), own]))
+                outcomes.append(arrays_in([kernel(*own), own]))
+            if backend == "numpy":
+                assert not machine_code
+            else:
+                assert machine_code or fallbacks
+                ran_alone += not fallbacks
         for expected, found in zip(*outcomes, strict=True):
             assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
             np.testing.assert_allclose(found.astype("d"), expected.astype("d"), 2e-5, 2e-5)
+    assert ran_alone, "Every case fell back on NumPy."
+
+
+def test_the_backend_decides_which_version_runs(machine_code, backend):
+    KERNELS["swiglu"](normal(1, 4))
+    assert machine_code == ["activations"] * (backend == "numba")
+    machine_code.clear()
+    KERNELS["swiglu"](np.ones((1, 4), np.float64))
+    assert not machine_code
 
 
 def test_nan_is_not_hidden(backend):
     logits = normal(1, 40)
     logits[0, 17] = np.nan
-    assert np.isnan(DISPATCHED["cross_entropy_in_place"](logits, np.array([3]))).all()
+    assert np.isnan(KERNELS["cross_entropy_in_place"](logits, np.array([3]))).all()
 
 
 def test_int8_is_within_half_a_step_and_keeps_zero_rows():

@@ -10,16 +10,16 @@ numba = pytest.importorskip("numba")
 
 @pytest.fixture(scope="module")
 def program():
-    from zeropoint.kernels.numba import simd as lanes
+    from zeropoint.kernels.numba import simd
 
     # Without Numba's reference counting, whose code is particular to the host.
     @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
     def everything(floats, halves, octets):
-        lanes.prefetch(floats, 64)
-        a, b, c = lanes.load(floats, 0), lanes.load(halves, 0), lanes.load(octets, 0)
-        d = lanes.multiply_add(a, b, c) * lanes.splat(2) + lanes.load_splat(floats, 9)
-        lanes.store(floats, 0, lanes.transposed((a, b, c, d, a, b, c, d))[3])
-        return lanes.total(d)
+        simd.prefetch(floats, 64)
+        a, b, c = simd.load(floats, 0), simd.load(halves, 0), simd.load(octets, 0)
+        d = simd.multiply_add(a, b, c) * simd.splat(2) + simd.load_splat(floats, 9)
+        simd.store(floats, 0, simd.transposed((a, b, c, d, a, b, c, d))[3])
+        return simd.total(d)
 
     signature = tuple(numba.typeof(np.zeros(1, dtype)) for dtype in ("f4", "u2", "i1"))
     everything.compile(signature)
@@ -30,7 +30,7 @@ def program():
     ("triple", "cpu", "instruction"),
     [("aarch64-linux-gnu", "generic", "fmla"), ("x86_64-linux-gnu", "haswell", "vfmadd")],
 )
-def test_lanes_compile_for(program, triple, cpu, instruction):
+def test_vectors_compile_for(program, triple, cpu, instruction):
     from llvmlite import binding
 
     binding.initialize_all_targets()

@@ -112,7 +112,10 @@ def test_recomputing_layers_gives_the_gradient_of_the_same_loss(model):
             return model.loss(random_ids(2, 20))
 
     model.train().model.recompute = True
+    runs, forward = [], (mlp := model.model.layers[0].mlp).forward
+    mlp.forward = lambda x: runs.append(1) or forward(x)
     loss().backward()
+    assert len(runs) == 2
     trained = model.model.layers[0].mlp.parameters()
     slope, ends = np.sqrt(sum((p.grad**2).sum() for p in trained)), []
     for move in (1e-3, -2e-3):

@@ -39,7 +39,7 @@ def test_logits_and_greedy_tokens(references, name, expected, backend):
     np.testing.assert_allclose(model(expected["ids"]).data, expected["logits"], atol=1e-4)
     tokens, cache = expected["ids"][0, :5].tolist(), model.new_cache()
     while len(tokens) < 25:
-        tokens.append(model._next_logits([tokens[cache.lengths[0] :]], cache).argmax())
+        tokens.append(model._predictor.next_logits([tokens[cache.lengths[0] :]], cache).argmax())
     assert tokens == expected["greedy"][0].tolist()
 
 

@@ -224,11 +224,6 @@ def init_empty(build: Callable[[Settings], Model], config: Settings, dtype: str 
     return model
 
 
-def stored_dtype(model: Any) -> Any:
-    """Until conversion/ uses `weights.stored_dtype`."""
-    return weights.stored_dtype(model.config)
-
-
 def write(
     model: Module,
     spec: CheckpointSpec,

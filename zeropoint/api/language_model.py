@@ -23,16 +23,16 @@ from zeropoint.functional.checks import as_indices
 from zeropoint.functional.losses import LOGITS_AT_ONCE
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.inference.generation import PREFILL_CHUNK, Generation
-from zeropoint.inference.sampling import Keywords, Options
+from zeropoint.inference.sampling import Keywords, Options, ignored_keys
+from zeropoint.inference.steps import Predictor
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.models.architectures import find_architecture
 from zeropoint.models.cache import Cache
-from zeropoint.models.decoder import Decoder
+from zeropoint.models.decoder import Decoder, as_batch, with_right_padding
 from zeropoint.models.weights import fold_tied
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.parameter import deferred_weights
-from zeropoint.text.batching import padded
 
 if TYPE_CHECKING:
     from zeropoint.data import Examples
@@ -44,9 +44,6 @@ Tools = Sequence[Mapping[str, Any]]
 
 GENERATION_CONFIG = "generation_config.json"
 _HEAD = "lm_head.weight"
-
-# Options of transformers that change its text and that we lack, with the value that turns each off.
-_UNUSED_OPTIONS = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "suppress_tokens": []}
 
 
 class ZeroPoint(Pretrained):
@@ -96,9 +93,10 @@ class ZeroPoint(Pretrained):
         if (config := source.read_json(GENERATION_CONFIG)) is None:
             config = {k: self.config[k] for k in GENERATION_KEYS if self.config.get(k) is not None}
         self.generation_config = config
-        unused = [key for key, off in _UNUSED_OPTIONS.items() if config.get(key) not in (None, off)]
-        if unused:
-            notice(f"{source.name} asks for {listing(unused)}, which ZeroPoint's generation lacks.")
+        if ignored := ignored_keys(config, self.context):
+            notice(
+                f"{source.name} asks for {listing(ignored)}, which ZeroPoint's generation lacks."
+            )
 
     def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
         names = self._architecture.names
@@ -140,9 +138,13 @@ class ZeroPoint(Pretrained):
 
         The mask is 1 for a token and 0 for padding, which may stand anywhere and changes nothing.
         """
-        with using_threads():
-            logits = self.lm_head(self.model(ids, attention_mask, cache))
-        return logits if cache is None else logits.detach()
+        if cache is None:
+            with using_threads():
+                return self.lm_head(self.model(ids, attention_mask))
+        return with_right_padding(
+            lambda ids, count: Tensor(self._predictor.logits(ids, count, cache)),
+            *as_batch(ids, attention_mask),
+        )
 
     def loss(
         self,
@@ -173,17 +175,12 @@ class ZeroPoint(Pretrained):
     # Decoding
 
     def new_cache(self, batch_size: int = 1) -> Cache:
-        """Empty decoding state for `batch_size` sequences."""
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ZeroPointError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
-        return self.model.new_cache(batch_size)
+        """An empty cache for `batch_size` sequences."""
+        return self.model.new_cache(checks.integer("batch_size", batch_size))
 
-    def _next_logits(self, rows: Sequence[Sequence[int]], cache: Cache) -> np.ndarray:
-        """Add each row's ids to the cache, and return (batch, vocab) logits for what follows."""
-        ids, real = padded(rows)
-        with using_threads():
-            hidden = self.model(ids, real, cache).data
-            return self.lm_head(Tensor(hidden[np.arange(len(rows)), real.sum(axis=1) - 1])).data
+    @property
+    def _predictor(self) -> Predictor:
+        return Predictor(self.model, self.lm_head)
 
     @overload
     def generate(self, prompt: str, **options: Unpack[Keywords]) -> str: ...
@@ -286,9 +283,10 @@ class ZeroPoint(Pretrained):
             )
         settled = Options.settle(options, self.generation_config)
         if not settled.do_sample and any(map(options.get, ("top_k", "top_p", "min_p"))):
-            notice("top_k, top_p and min_p do nothing without sampling. Give a temperature.")
+            filters = listing(map(checks.option, ("top_k", "top_p", "min_p")))
+            notice(f"{filters} do nothing without sampling. Give a temperature.")
         ends = [*self._end_tokens(), *ends_of_turn]
-        return Generation(self, self._require_tokenizer(), prompts, settled, ends, cache)
+        return Generation(self._predictor, self._require_tokenizer(), prompts, settled, ends, cache)
 
     def _end_tokens(self) -> list[int]:
         """Every id that the tokenizer or either config names as ending a text."""

@@ -7,6 +7,6 @@ results -> checks -> verdicts -> tables -> report
 from zeropoint.audit.arms import Arm
 from zeropoint.audit.comparison import compare
 from zeropoint.audit.report import verify
-from zeropoint.models.mixers import Mixer
+from zeropoint.models.attention import Mixer
 
 __all__ = ["Arm", "Mixer", "compare", "verify"]

@@ -13,10 +13,8 @@ from zeropoint.audit.corpus import digest
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.conversion import equal_window, with_settings
 from zeropoint.kernels.numpy.slots import Layout
-from zeropoint.models.mixers import Mixer
-from zeropoint.models.mixers.full import FullAttention
-from zeropoint.models.mixers.shift import Shifted
-from zeropoint.models.mixers.slots import Slots, Window
+from zeropoint.models.attention import Mixer, SoftmaxAttention
+from zeropoint.models.slots import Shifted, Slots, Window
 from zeropoint.nn import Module, seeded
 
 FULL, WINDOW, SLOTS, FIXED = "full attention", "window", "slots", "slots, gate fixed"
@@ -120,7 +118,7 @@ def state_bytes(model: ZeroPoint, length: int) -> int:
 def flops(model: ZeroPoint, length: int) -> int | None:
     """The matmul FLOPs of a forward pass, per token. None for an unknown mixer."""
     attention, mixer = model.model.layers[0].self_attn, mixers(model)[0]
-    if type(mixer) is FullAttention:
+    if type(mixer) is SoftmaxAttention:
         read, routing = (length + 1) / 2, 0.0
     elif type(mixer) in (Slots, Window):
         layout: Layout = cast(Slots, mixer).layout

@@ -154,14 +154,14 @@ class ConvertedStudy:
             for name, model in models.items():
                 caches[name].reserve(length)
                 passkeys.read(model, self._decoded[done:start], caches[name])
-                model._next_logits([self._decoded[:1]], passkeys.fork(caches[name]))  # to warm up
+                model._predictor.next_logits([self._decoded[:1]], caches[name].copy())  # to warm up
                 speeds[name].append([])
                 sizes[name].append(caches[name].nbytes)
             for _ in range(self._plan.decoding_repeats):
                 for name, model in models.items():
-                    cache, clock = passkeys.fork(caches[name]), time.perf_counter()
+                    cache, clock = caches[name].copy(), time.perf_counter()
                     for token in self._decoded[start:length]:
-                        model._next_logits([[token]], cache)
+                        model._predictor.next_logits([[token]], cache)
                     speeds[name][-1].append((length - start) / (time.perf_counter() - clock))
             done = start
         return {"tokens_per_second": speeds, "state_bytes": sizes}

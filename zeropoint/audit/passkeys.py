@@ -1,6 +1,5 @@
 """Five-digit keys, hidden in real text and asked for at its end."""
 
-import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -71,7 +70,7 @@ def recalled(model: ZeroPoint, haystack: Haystack) -> list[bool]:
     cache.reserve(len(haystack.ids) + _QUESTION_ROOM)
     read(model, haystack.ids, cache)
     for words, answer, _ in haystack.questions:
-        logits = model([words + answer[:-1]], cache=fork(cache)).data[0, -len(answer) :]
+        logits = model([words + answer[:-1]], cache=cache.copy()).data[0, -len(answer) :]
         hits.append(logits.argmax(axis=1).tolist() == answer)
     return hits
 
@@ -79,9 +78,4 @@ def recalled(model: ZeroPoint, haystack: Haystack) -> list[bool]:
 def read(model: ZeroPoint, ids: Sequence[int], cache: Cache) -> None:
     """Prefill `cache` with these tokens."""
     for start in range(0, len(ids), PREFILL_CHUNK):
-        model._next_logits([ids[start : start + PREFILL_CHUNK]], cache)
-
-
-def fork(cache: Cache) -> Cache:
-    """A copy of `cache` that shares the model's mixers."""
-    return copy.deepcopy(cache, {id(cache.mixers): cache.mixers})
+        model._predictor.next_logits([ids[start : start + PREFILL_CHUNK]], cache)

@@ -12,7 +12,7 @@ from zeropoint.audit import arms
 from zeropoint.audit.training import Labelled, token_losses, train
 from zeropoint.autograd import no_grad
 from zeropoint.kernels.numpy.slots import route
-from zeropoint.models.mixers.slots import Slots
+from zeropoint.models.slots import Slots
 
 _AS_LLAMA = {"rotary_fraction": 1, "slot_positions": True}
 _LARGE_WEIGHTS = {"initializer_range": 0.1}  # so that every weight affects the logits
@@ -33,7 +33,7 @@ def of_model(model: ZeroPoint, ids: np.ndarray, changes: int) -> dict[str, Any]:
         changed[position] = (ids[position] + 1) % logits.shape[1]
         leak = max(leak, _gap(model(changed[None]).data[0, :position], logits[:position]))
     cache = model.new_cache()
-    stepwise = np.concatenate([model._next_logits([[token]], cache) for token in ids])
+    stepwise = np.concatenate([model._predictor.next_logits([[token]], cache) for token in ids])
     return {"length": len(ids), "leak": leak, "stepwise_gap": _gap(stepwise, logits)}
 
 

@@ -21,6 +21,7 @@ from zeropoint.autograd.graph import (
 )
 from zeropoint.autograd.rules import RULES
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.replay import as_array
 
 TensorLike: TypeAlias = Union["Tensor", ArrayLike]
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -140,7 +141,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         result = getattr(ufunc, method)(*arrays, **options)
         if method == "__call__" and ufunc in RULES and not options:
             needed = [tensor is not None and tensor.requires_grad for tensor in tensors]
-            return record(np.asarray(result), tensors, RULES[ufunc](needed, result, *arrays))
+            return record(as_array(result), tensors, RULES[ufunc](needed, result, *arrays))
         if tracked and np.result_type(result).kind == "f":
             raise _no_gradient(ufunc)
         return result
@@ -245,7 +246,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
                 np.add.at(result, index, gradient)
             return (result,)
 
-        return record(np.asarray(self.data[index]), (self,), backward)
+        return record(as_array(self.data[index]), (self,), backward)
 
 
 def record(data: np.ndarray, inputs: Sequence[Tensor | None], backward: Backward) -> Tensor:
@@ -259,7 +260,7 @@ def record(data: np.ndarray, inputs: Sequence[Tensor | None], backward: Backward
 
 
 def constant(data: np.ndarray) -> Tensor:
-    """Wrap an array as it is. Decoding would feel the conversions that `Tensor(data)` tries."""
+    """Wrap an array as it is. Unlike `Tensor(data)`, it converts nothing, and so is quick."""
     result = object.__new__(Tensor)
     result.data, result.grad, result.requires_grad, result._node = data, None, False, None
     return result
@@ -291,5 +292,5 @@ def _no_gradient(function: Any) -> ZeroPointError:
 def _operand(value: Any, dtype: np.dtype) -> np.ndarray:
     """Scalars and integers take the tensor's dtype, so `x / np.sqrt(2)` stays float32."""
     if isinstance(value, Tensor | np.ndarray) and value.dtype.kind == "f":
-        return np.asarray(value)
+        return value.data if isinstance(value, Tensor) else np.asarray(value)
     return np.asarray(value, dtype)

@@ -1,4 +1,4 @@
-"""How many threads the kernels and NumPy's matrix products use."""
+"""How many threads the kernels and NumPy's matmuls use."""
 
 import functools
 import os
@@ -81,7 +81,11 @@ class _Blas:
         for library, original in zip(self._libraries or [], self._original, strict=True):
             wanted = min([original, *self._limits])
             if library.num_threads != wanted:
+                # threadpoolctl lets only the first thread that limits OpenBLAS change it again.
+                release = getattr(library, "clear_controlling_thread", lambda force: None)
+                release(force=True)
                 library.set_num_threads(wanted)
+                release(force=True)
 
 
 _blas = _Blas()

@@ -37,6 +37,8 @@ def slot_settings(base: ZeroPoint, slots: int, block: int) -> dict[str, Any]:
         raise ZeroPointError(
             f"A model of type {family} can't be converted. Give one of type {', '.join(_FAMILIES)}."
         )
+    if any(getattr(layer.self_attn.mixer, "window", None) for layer in base.model.layers):
+        raise ZeroPointError("A model with a sliding window can't be converted.")
     return _FAMILIES[family] | {
         "model_type": "zeropoint",
         "mixer": "slots",

@@ -11,7 +11,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.conversion.observer import Observation
 from zeropoint.functional.slots import slot_attention
 from zeropoint.kernels.numpy.slot_attention import GATE_BOUND
-from zeropoint.models.mixers.slots import Slots
+from zeropoint.models.slots import Slots
 from zeropoint.nn import Module
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop

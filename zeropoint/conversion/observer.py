@@ -7,8 +7,7 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.kernels.numpy.attention import causal_softmax_in_place, ungroup, unpack
 from zeropoint.kernels.numpy.slots import Layout
-from zeropoint.models.mixers.full import FullAttention
-from zeropoint.models.span import ForwardContext
+from zeropoint.models.attention import ForwardContext, SoftmaxAttention
 
 _RECALL_WEIGHT = 12  # A query that copies a planted code counts as this many more.
 
@@ -23,7 +22,7 @@ class Observation(NamedTuple):
     query_energy: np.ndarray  # (kv_heads, head_dim): squared queries, weighted by that attention
 
 
-class Observer(FullAttention):
+class Observer(SoftmaxAttention):
     """Full attention that takes notes. `recalls` (sequences, time) marks the copying queries."""
 
     def __init__(self, kv_heads: int, head_dim: int, layout: Layout, recalls: np.ndarray) -> None:
@@ -33,7 +32,9 @@ class Observer(FullAttention):
 
     def forward(self, qkv: Tensor, x: Tensor, span: ForwardContext, state: object) -> Tensor:
         time, block, sinks = qkv.shape[1], self.layout.block_size, self.layout.num_sinks
-        queries, keys, values = (array[0] for array in unpack(qkv.data, self.kv_heads))
+        queries, keys, values = (
+            array[0] for array in unpack(qkv.data, self.kv_heads, self.head_dim**-0.5)
+        )
         group_size, result = queries.shape[1] // time, np.empty_like(queries)
         recalls = self.recalls[len(self.observations)].repeat(group_size)
         emphasis = np.float32(1) + np.float32(_RECALL_WEIGHT) * recalls

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from tqdm import tqdm
 
-from zeropoint.api import checkpoint
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.provenance import fingerprint
 from zeropoint.autograd import no_grad
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import require_memory
 from zeropoint.base.notices import notice
-from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.base.version import __version__
 from zeropoint.conversion import texts
@@ -21,8 +21,9 @@ from zeropoint.conversion.fitting import fit_layer
 from zeropoint.conversion.observer import Observer
 from zeropoint.data import Columns, Data, load_examples
 from zeropoint.functional.losses import IGNORED
-from zeropoint.models.mixers.slots import Slots
-from zeropoint.models.span import ForwardContext
+from zeropoint.models.attention import ForwardContext
+from zeropoint.models.slots import Slots
+from zeropoint.models.weights import stored_dtype
 from zeropoint.nn import lora
 
 _HELD_OUT = 4  # sequences
@@ -40,12 +41,13 @@ class Plan:
     text_column: str | None = None
 
     def __post_init__(self) -> None:
-        given = Settings(asdict(self), "The conversion")
-        for key in "slots", "block", "sequences", "seq_len":
-            given.integer(key)
-        given.integer("seed", least=0)
+        for key in "slots", "block", "sequences", "seq_len", "seed":
+            checks.integer(checks.option(key), getattr(self, key), int(key != "seed"), 2**31 - 1)
         if self.seq_len < (least := max(self.slots + 3 * self.block, 12 * self.block, 32)):
-            given.refuse("seq_len", f"slots and blocks of this size need at least {least}")
+            raise ZeroPointError(
+                f"{checks.option('seq_len')} is {self.seq_len}, but slots and blocks of this size "
+                f"need at least {least}."
+            )
 
 
 class Conversion(NamedTuple):
@@ -75,17 +77,16 @@ def convert(base: ZeroPoint, data: Data, plan: Plan) -> Conversion:
     notice(f"Scoring the second half of {len(held_out)} held-out sequences.")
     losses = {name: [second_half_loss(arm, ids) for ids in held_out] for name, arm in arms.items()}
     perplexity = {name: round(float(np.exp(np.mean(each))), 3) for name, each in losses.items()}
-    model._provenance.training = asdict(plan) | {"sequences": len(sequences)}
-    model._provenance.evaluation = {
-        f"perplexity_{name}": value for name, value in perplexity.items()
-    }
+    training = asdict(plan) | {"sequences": len(sequences)}
+    results = {f"perplexity_{name}": value for name, value in perplexity.items()}
+    model._provenance.describe(model, training, results)
     source = base._provenance.base
     recipe = {
         "base_model": source and (source.repo_id or source.name),
         "revision": source and source.commit,
         "base_fingerprint": fingerprint(base),
         "config": settings,
-        "plan": model._provenance.training,
+        "plan": training,
         "data_fingerprint": examples.fingerprint,
         "perplexity": perplexity,
         "zeropoint_version": __version__,
@@ -114,11 +115,10 @@ def _fit(model: ZeroPoint, sequences: list[texts.Sequence], seed: int) -> None:
     decoder, length = model.model, ids.shape[1]
     attention = decoder.layers[0].self_attn
     numbers = 3 * model.config["hidden_size"] + 4 * attention.heads * attention.head_dim
-    require_memory(4 * ids.size * numbers, "The conversion", "Lower --sequences.")
+    require_memory(4 * ids.size * numbers, "The conversion", f"Lower {checks.option('sequences')}.")
     with no_grad():
         hidden = [decoder.embed_tokens(row[None]) for row in ids]
-        rotation = decoder.positions(hidden[0], np.arange(length)[None])[1]
-    span = ForwardContext(np.array([0]), np.array([length]), rotation, training=False)
+    span = ForwardContext.after(np.array([0]), np.array([length]), length)
     for layer in tqdm(decoder.layers, unit="layer"):
         mixer = cast(Slots, layer.self_attn.mixer)
         observer = Observer(mixer.kv_heads, mixer.head_dim, mixer.layout, recalls)
@@ -131,4 +131,4 @@ def _fit(model: ZeroPoint, sequences: list[texts.Sequence], seed: int) -> None:
         fit_layer(mixer, observer.observations, o_proj, seed)
     # Numbers that the base's dtype can hold keep the checkpoint as small as the base's.
     for parameter in fitted_parameters(model).values():
-        parameter.data = parameter.data.astype(checkpoint.stored_dtype(model)).astype(np.float32)
+        parameter.data = parameter.data.astype(stored_dtype(model.config)).astype(np.float32)

@@ -6,19 +6,30 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
+from zeropoint.autograd.tensor import constant
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
 from zeropoint.functional.random import check_rate, generator
-from zeropoint.kernels.numpy import whole_attention as kernels
+from zeropoint.kernels.numpy import attention as kernels
 from zeropoint.kernels.numpy.attention import softmax_backward_in_place
-from zeropoint.kernels.numpy.rope import rotate
+from zeropoint.kernels.numpy.rope import rope as rope_kernel
+from zeropoint.kernels.numpy.rope import sinusoid
+
+
+def rope_tables(
+    positions: np.ndarray, frequencies: np.ndarray, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cos and sin that `rope` takes, for (batch, time) positions."""
+    cos, sin = (sinusoid(positions, frequencies, is_sine, dtype) for is_sine in (False, True))
+    return cos, sin
 
 
 def rope(x: TensorLike, cos: np.ndarray, sin: np.ndarray, heads: int | None = None) -> Tensor:
-    """Rotary positions: in the first `heads` heads, turn channels i and i + pairs by angle i.
+    """Rotary positions: in the first `heads` heads, rotate channels i and i + pairs by angle i.
 
     x is (batch, time, all heads, head_dim). cos and sin are (batch, time, pairs), where pairs is
-    at most half of head_dim. By default every head is turned.
+    at most half of head_dim. By default every head is rotated.
     """
     x = as_tensor(x)
     shape = x.data.shape
@@ -28,12 +39,12 @@ def rope(x: TensorLike, cos: np.ndarray, sin: np.ndarray, heads: int | None = No
         or not cos.shape[2] == sin.shape[2] <= shape[3] // 2
     ):
         raise shape_error("rope", x=x, cos=cos, sin=sin)
-    turned = shape[2] if heads is None else min(heads, shape[2])
+    rotated = shape[2] if heads is None else min(heads, shape[2])
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        return (rotate(gradient, cos, -sin, turned),)
+        return (rope_kernel(gradient, cos, -sin, rotated),)
 
-    return record(rotate(x.data, cos, sin, turned), (x,), backward)
+    return record(rope_kernel(x.data, cos, sin, rotated), (x,), backward)
 
 
 def causal_attention(
@@ -41,8 +52,13 @@ def causal_attention(
     kv_heads: int | None = None,
     dropout: float = 0.0,
     rng: np.random.Generator | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
 ) -> Tensor:
-    """softmax(q k^T / sqrt(head_dim)) v, where each position sees itself and those before it.
+    """softmax(scale * q k^T) v, where each position sees itself and those before it.
+
+    `scale` is 1 / sqrt(head_dim) by default. With `window`, a position sees only that many.
 
     qkv is (batch, time, heads + 2 * kv_heads, head_dim): queries, then keys, then values. By
     default each is a third. The result is (batch, time, heads * head_dim).
@@ -57,11 +73,35 @@ def causal_attention(
             f"heads a multiple of kv_heads. It got {packed.shape} and kv_heads={shared}."
         )
     seed = int(generator(rng).integers(2**63)) if check_rate(dropout) else 0
+    settings = shared, *_scale_and_window(packed, scale, window), dropout, seed
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        return (kernels.attention_backward(gradient, packed, shared, dropout, seed),)
+        return (kernels.attention_backward(gradient, packed, *settings),)
 
-    return record(kernels.attention(packed, shared, dropout, seed), (qkv,), backward)
+    return record(kernels.attention(packed, *settings), (qkv,), backward)
+
+
+def cached_attention(
+    qkv: Tensor,
+    keys: np.ndarray,
+    values: np.ndarray,
+    start: np.ndarray,
+    count: np.ndarray,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """The same after the tokens of a KV cache, which is advanced. There is no gradient."""
+    settings = _scale_and_window(qkv.data, scale, window)
+    return constant(kernels.cached_attention(qkv.data, keys, values, start, count, *settings))
+
+
+def _scale_and_window(
+    qkv: np.ndarray, scale: float | None, window: int | None
+) -> tuple[float, int]:
+    return (
+        qkv.shape[-1] ** -0.5 if scale is None else checks.number("scale", scale),
+        kernels.NO_WINDOW if window is None else checks.integer("window", window),
+    )
 
 
 def masked_attention(
@@ -83,7 +123,7 @@ def masked_attention(
     q, k, v = (x.data.swapaxes(1, 2) for x in inputs)
     scale = 1 / math.sqrt(q.shape[-1])
     weights = np.matmul(q * scale, k.mT, order="C")
-    if allowed is not None:
+    if allowed is not None and not allowed.all():
         np.copyto(weights, -np.inf, where=~allowed[:, None])
     weights -= weights.max(axis=-1, keepdims=True, initial=np.finfo(weights.dtype).min)
     np.exp(weights, out=weights)
@@ -96,11 +136,11 @@ def masked_attention(
 
     def backward(gradient: np.ndarray) -> list[np.ndarray]:
         gradient = gradient.swapaxes(1, 2)
-        to_scores = np.matmul(gradient, v.mT, order="C", dtype=weights.dtype)
+        grad_scores = np.matmul(gradient, v.mT, order="C", dtype=weights.dtype)
         if kept is not None:
-            to_scores *= kept
-        softmax_backward_in_place(to_scores, weights)
-        shares = to_scores @ k * scale, to_scores.mT @ q * scale, used.mT @ gradient
+            grad_scores *= kept
+        softmax_backward_in_place(grad_scores, weights)
+        shares = grad_scores @ k * scale, grad_scores.mT @ q * scale, used.mT @ gradient
         return [share.swapaxes(1, 2) for share in shares]
 
     return record((used @ v).swapaxes(1, 2), inputs, backward)

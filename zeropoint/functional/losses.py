@@ -23,8 +23,8 @@ def mse_loss(pred: TensorLike, target: TensorLike) -> Tensor:
     error = pred.data - target.data.astype(pred.dtype, copy=False)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        to_pred = error * (gradient * 2 / error.size)
-        return to_pred, -to_pred
+        grad_pred = error * (gradient * 2 / error.size)
+        return grad_pred, -grad_pred
 
     return record(np.asarray(np.mean(error * error)), (pred, target), backward)
 
@@ -55,8 +55,8 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
         raise shape_error("linear_cross_entropy", x=x, weight=weight)
     rows, classes = _scored(targets, x, len(matrix))
     inputs = x.data.reshape(-1, shape[-1])[rows]
-    to_x = np.empty_like(inputs) if grad_enabled.get() and x.requires_grad else None
-    to_weight = (
+    grad_x = np.empty_like(inputs) if grad_enabled.get() and x.requires_grad else None
+    grad_weight = (
         np.zeros(matrix.shape, x.dtype) if grad_enabled.get() and weight.requires_grad else None
     )
     total = 0.0
@@ -65,17 +65,17 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
         hidden = inputs[chunk]
         slopes = products.linear(hidden, matrix, None, None)
         total += cross_entropy_in_place(slopes, classes[chunk]).sum(dtype=np.float64)
-        if to_x is not None:
-            to_x[chunk] = products.linear_input_gradient(slopes, matrix)
-        if to_weight is not None:
-            for tile in row_tiles(to_weight, 1 << 19):
-                to_weight[tile] += slopes[:, tile].T @ hidden
+        if grad_x is not None:
+            grad_x[chunk] = products.linear_input_gradient(slopes, matrix)
+        if grad_weight is not None:
+            for tile in row_tiles(grad_weight, 1 << 19):
+                grad_weight[tile] += slopes[:, tile].T @ hidden
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
         scale = gradient / len(rows)  # 1 when the loop asks for the sum, which saves a large copy
         return (
-            None if to_x is None else _scatter(to_x * scale, rows, shape),
-            to_weight if to_weight is None or scale == 1 else to_weight * scale,
+            None if grad_x is None else _scatter(grad_x * scale, rows, shape),
+            grad_weight if grad_weight is None or scale == 1 else grad_weight * scale,
         )
 
     return record(np.asarray(total / len(rows), x.dtype), (x, weight), backward)

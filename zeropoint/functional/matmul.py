@@ -1,14 +1,15 @@
-"""Operations on a weight matrix, which may be held in float32, BF16 or int8."""
+"""Operations on a weight matrix, which may be held as float32, BF16 or int8."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
-from zeropoint.autograd.graph import Backward, SparseRowGrad, grad_enabled
-from zeropoint.autograd.tensor import constant
+from zeropoint.autograd.graph import Backward, SparseRowGrad
 from zeropoint.functional.checks import as_indices, shape_error
-from zeropoint.kernels.formats import dequantize
 from zeropoint.kernels.numpy import matmul as kernels
+from zeropoint.kernels.replay import Placeholder
 
 
 def linear(
@@ -25,8 +26,6 @@ def linear(
     if carried is not None and carried.shape != (*values.shape[:-1], outputs):
         raise shape_error("linear", x=x, weight=weight, residual=residual)
     result = kernels.linear(values, matrix, offset, carried)
-    if not grad_enabled.get():  # Decoding comes here a hundred times a token.
-        return constant(result)
     return record(result, (x, weight, bias, residual), _linear_backward(x, weight, bias))
 
 
@@ -54,23 +53,28 @@ def add_low_rank(
 
     So `result` must come straight from `linear`, whose backward pass doesn't read it.
     """
-    shape, down, up = x.shape, a.data, b.data
-    inputs, channels = x.data.reshape(-1, shape[-1]), slice(start, start + len(up))
-    narrow = inputs @ down.T * scale
-    kernels.add_product(result.data.reshape(len(inputs), -1), start, narrow, up.T)
+    inputs, down, up = x.data, a.data, b.data
+    low = kernels.linear(inputs, down, None, None)
+    added = kernels.add_linear(result.data, start, low, up, scale)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-        rows = gradient.reshape(len(inputs), -1)[:, channels]
-        to_narrow = rows @ up * scale
-        return gradient, (to_narrow @ down).reshape(shape), to_narrow.T @ inputs, rows.T @ narrow
+        rows = gradient.reshape(-1, gradient.shape[-1])[:, start : start + len(up)]
+        grad_low = rows @ up * scale
+        return (
+            gradient,
+            (grad_low @ down).reshape(inputs.shape),
+            grad_low.T @ inputs.reshape(len(rows), -1),
+            rows.T @ low.reshape(len(rows), -1) * scale,
+        )
 
-    return record(result.data, (result, x, a, b), backward)
+    return record(added, (result, x, a, b), backward)
 
 
 def embedding(ids: ArrayLike, weight: Tensor) -> Tensor:
     """The rows of `weight` that `ids` name: (...,) to (..., width)."""
     shape = weight.shape
-    indices = as_indices(ids, shape[0], "Ids")
+    # Whoever replays a recording checks the ids that a placeholder stands for.
+    indices: Any = ids if type(ids) is Placeholder else as_indices(ids, shape[0], "Ids")
 
     def backward(gradient: np.ndarray) -> tuple[SparseRowGrad]:
         # Summing runs of equal ids is many times faster than np.add.at.
@@ -79,4 +83,4 @@ def embedding(ids: ArrayLike, weight: Tensor) -> Tensor:
         sums = np.add.reduceat(gradient.reshape(-1, shape[1])[order], starts)
         return (SparseRowGrad(shape, used, sums),)
 
-    return record(dequantize(weight.data[indices]), (weight,), backward)
+    return record(kernels.embedding(indices, weight.data), (weight,), backward)

@@ -39,9 +39,9 @@ def standardize(x: TensorLike, axes: tuple[int, ...], eps: float = 1e-5) -> Tens
     result /= spread
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        to_x = gradient - gradient.mean(axes, keepdims=True)
-        to_x -= result * (gradient * result).mean(axes, keepdims=True)
-        to_x /= spread
-        return (to_x,)
+        grad_x = gradient - gradient.mean(axes, keepdims=True)
+        grad_x -= result * (gradient * result).mean(axes, keepdims=True)
+        grad_x /= spread
+        return (grad_x,)
 
     return record(result, (x,), backward)

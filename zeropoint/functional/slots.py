@@ -1,11 +1,13 @@
 """The operations of a slot model. They trust their callers, the mixers, with the shapes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from zeropoint.autograd import Tensor, record
 from zeropoint.autograd.graph import grad_enabled
+from zeropoint.autograd.tensor import constant
 from zeropoint.kernels.numpy import slot_attention as kernels
 from zeropoint.kernels.numpy.slots import Layout
 
@@ -29,21 +31,32 @@ def slot_attention(
     return record(kernels.slot_attention(*arrays, trace if needed else None), inputs, backward)
 
 
-def token_shift(qkv: Tensor, shares: Tensor, before: np.ndarray) -> Tensor:
-    """Move each head's key and value towards the previous token's, by `shares` (2 * kv_heads,).
+def cached_slot_attention(
+    qkv: Tensor, gates: Tensor, terms: Sequence[Tensor], *rest: Any
+) -> Tensor:
+    """The same from a memory, which is advanced, with no gradient. The kernel names the `rest`."""
+    values = kernels.Terms(*(term.data for term in terms))
+    return constant(kernels.cached_slot_attention(qkv.data, gates.data, values, *rest))
 
-    `before` (batch, 2 * kv_heads, head_dim) stands for the token before the first.
-    """
+
+def cached_token_shift(
+    qkv: Tensor, shares: Tensor, latest: np.ndarray, count: np.ndarray
+) -> Tensor:
+    """`token_shift` after the keys and values `latest`, which are advanced, with no gradient."""
+    return constant(kernels.cached_token_shift(qkv.data, shares.data, latest, count))
+
+
+def token_shift(qkv: Tensor, shares: Tensor) -> Tensor:
+    """Move each head's key and value towards the previous token's, by `shares` (2 * kv_heads,)."""
     share, shifted = shares.data[:, None], np.s_[:, :, -shares.size :]
-    current = qkv.data[shifted]
-    step = np.concatenate([before[:, None], current[:, :-1]], axis=1) - current
-    result = qkv.data.copy()
-    result[shifted] += share * step
+    result, step = kernels.token_shift(
+        qkv.data, shares.data, np.zeros_like(qkv.data[shifted][:, 0])
+    )
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        to_qkv, moved = gradient.copy(), share * gradient[shifted]
-        to_qkv[shifted] -= moved
-        to_qkv[shifted][:, :-1] += moved[:, 1:]
-        return to_qkv, np.einsum("bthd,bthd->h", gradient[shifted], step)
+        grad_qkv, moved = gradient.copy(), share * gradient[shifted]
+        grad_qkv[shifted] -= moved
+        grad_qkv[shifted][:, :-1] += moved[:, 1:]
+        return grad_qkv, np.einsum("bthd,bthd->h", gradient[shifted], step)
 
     return record(result, (qkv, shares), backward)

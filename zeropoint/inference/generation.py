@@ -1,27 +1,18 @@
 """The generation loop, for one prompt or a batch of them."""
 
+import itertools
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Protocol
 
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.inference.sampling import Options, Sampler
+from zeropoint.inference.steps import Predictor
+from zeropoint.models.cache import Cache
 from zeropoint.text.tokenizer import Tokenizer
 
 PREFILL_CHUNK = 512  # A prompt is read this many tokens at a time, to bound the memory.
-
-
-class Predictor(Protocol):
-    """What generation needs of a model."""
-
-    @property
-    def context(self) -> int | None: ...
-
-    def new_cache(self, batch_size: int = 1) -> Any: ...
-
-    def _next_logits(self, rows: Sequence[Sequence[int]], cache: Any) -> np.ndarray: ...
 
 
 class Generation:
@@ -39,18 +30,16 @@ class Generation:
         prompts: Sequence[list[int]],
         options: Options,
         end_tokens: Collection[int],
-        cache: Any = None,
+        cache: Cache | None = None,
     ) -> None:
         self.new_tokens, self.prefill_seconds, self.decode_seconds = 0, 0.0, 0.0
         self._rows = [
-            _Row(prompt, index, model.context, tokenizer, options, end_tokens)
+            _Row(prompt, index, model.decoder.context, tokenizer, options, end_tokens)
             for index, prompt in enumerate(prompts)
         ]
-        self._model, self._cache = model, cache
-        # Even a cached prompt's last token is read again, for its logits.
-        self._reused = 0 if cache is None else cache.keep_prefix(prompts[0][:-1])
-        self.prompt_tokens = sum(map(len, prompts)) - self._reused
-        self._pieces = (pieces[0] for pieces in self._steps() if pieces[0])
+        self._model, self._is_started = model, False
+        self._cache: Cache | None = None
+        self._take(cache or model.decoder.new_cache(len(prompts)), is_new=cache is None)
 
     @property
     def ended_by(self) -> list[str | None]:
@@ -60,41 +49,59 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        while not all(self.ended_by):
+            if piece := self._step()[0]:
+                return piece
+        raise StopIteration
 
     def texts(self) -> list[str]:
         """Run to the end, and return each prompt's continuation."""
-        steps = list(self._steps())
+        steps = []
+        while not all(self.ended_by):
+            steps.append(self._step())
         return ["".join(pieces[index] for pieces in steps) for index in range(len(self._rows))]
 
-    def _steps(self) -> Iterator[list[str]]:
-        """For each step, the text that it adds to each prompt, which may be empty."""
-        rows = self._rows
-        cache = self._model.new_cache(len(rows)) if self._cache is None else self._cache
-        # Past some length the cache may as well grow on demand: most replies end long before.
-        cache.reserve(max(len(row.tokens) + min(row.limit, 1024) for row in rows))
-        unread = [row.tokens[self._reused :] for row in rows]
-        while not all(row.ended_by for row in rows):
-            started = time.perf_counter()
-            active = [row.ended_by is None for row in rows]
-            logits = self._read(unread, cache)
-            if self._cache is not None:
-                cache.remember(rows[0].tokens)
-            pieces = [row.advance(scores) for row, scores in zip(rows, logits, strict=True)]
-            unread = [[] if row.ended_by else row.tokens[-1:] for row in rows]
-            if self.new_tokens:
-                self.decode_seconds += time.perf_counter() - started
-            else:
-                self.prefill_seconds = time.perf_counter() - started
-            self.new_tokens += sum(active)
-            yield pieces
-
-    def _read(self, unread: list[list[int]], cache: Any) -> np.ndarray:
-        """Chunks are counted from the end, so the last one holds every row's last token."""
+    def _step(self) -> list[str]:
+        """Choose a token for each prompt, and give the text that this adds, which may be empty."""
+        started, rows, cache = time.perf_counter(), self._rows, self._own_cache()
+        lengths = zip(rows, cache.lengths.tolist(), strict=True)
+        unread = [[] if row.ended_by else row.tokens[length:] for row, length in lengths]
+        # Chunks are counted from the end, so that the last one holds every row's last token.
         for back in reversed(range(0, max(map(len, unread)), PREFILL_CHUNK)):
             chunk = [tokens[-back - PREFILL_CHUNK : -back or None] for tokens in unread]
-            logits = self._model._next_logits(chunk, cache)
-        return logits
+            logits = self._model.next_logits(chunk, cache)
+        active = self.ended_by.count(None)
+        pieces = [row.advance(scores) for row, scores in zip(rows, logits, strict=True)]
+        if self.new_tokens:
+            self.decode_seconds += time.perf_counter() - started
+        else:
+            self.prefill_seconds = time.perf_counter() - started
+        self.new_tokens += active
+        self._cache_uses = cache.uses
+        if all(self.ended_by):
+            self._cache = None
+        return pieces
+
+    def _take(self, cache: Cache, is_new: bool = False) -> None:
+        """Even a cached prompt's last token is read again, for its logits."""
+        kept = 0 if is_new else self._model.keep_prefix(self._rows[0].tokens[:-1], cache)
+        self.prompt_tokens = sum(len(row.tokens) for row in self._rows) - kept
+        self._cache, self._cache_uses = cache, cache.uses
+
+    def _own_cache(self) -> Cache:
+        """The cache, which nothing else may touch between the first step and the last."""
+        if (cache := self._cache) and not self._is_started:
+            if cache.uses != self._cache_uses:
+                self._take(cache)
+            # Past some length the cache may as well grow on demand: most replies end long before.
+            cache.reserve(max(len(row.tokens) + min(row.limit, 1024) for row in self._rows))
+            self._is_started = True
+        if cache is None or cache.uses != self._cache_uses:
+            raise ZeroPointError(
+                "This stream can't go on: it was interrupted in a step, or its cache has served "
+                "another call since. Ask again, or give each stream a cache of its own."
+            )
+        return cache
 
 
 class _Row:
@@ -112,21 +119,22 @@ class _Row:
         self.tokens = list(prompt)
         self.limit, self._limited_by = _new_token_limit(len(prompt), context, options)
         self.ended_by = None if self.limit else self._limited_by
-        self._count, self._least = 0, options.min_new_tokens
+        self._count = 0
         self._end_tokens, self._vocab_size = end_tokens, tokenizer.vocab_size
-        self._sampler = Sampler(options, index)
+        self._sampler = Sampler(options, index, end_tokens)
         self._decoder = tokenizer.decoder(prompt)
         self._stop = StopFilter(options.stop)
+        # Special tokens give no text, so a stop string sees one only if it spells that one out.
+        specials = tokenizer.special_ids if options.stop else ()
+        texts = {token: tokenizer.backend.id_to_token(token) or "" for token in specials}
+        self._markers = {t: x for t, x in texts.items() if any(x in stop for stop in options.stop)}
 
     def advance(self, logits: np.ndarray) -> str:
         """Choose a token, and return the text that is ready."""
         if self.ended_by:
             return ""
         logits = logits[: self._vocab_size]  # A model may have spare rows that are no token.
-        banned = (
-            [t for t in self._end_tokens if t < len(logits)] if self._count < self._least else []
-        )
-        token = self._sampler.choose(logits, self.tokens, banned)
+        token = self._sampler.choose(logits, self.tokens)
         self.tokens.append(token)
         self._count += 1
         if token in self._end_tokens:
@@ -135,6 +143,8 @@ class _Row:
             text = self._decoder.push(token)
             self.ended_by = self._limited_by if self._count == self.limit else None
         text = self._stop.push(text + self._decoder.flush() if self.ended_by else text)
+        if token in self._markers and not self._stop.stopped:
+            text += self._stop.push(self._markers[token], is_hidden=True)
         if self._stop.stopped:
             self.ended_by = "stop string"
         return text + self._stop.flush() if self.ended_by else text
@@ -167,23 +177,28 @@ class StopFilter:
         self.stopped = False
         self._stops = stops
         self._held = ""
+        self._is_shown: list[bool] = []  # for each held character
 
-    def push(self, piece: str) -> str:
-        """The text that is now known not to belong to a stop string."""
-        text = self._held + piece
+    def push(self, piece: str, is_hidden: bool = False) -> str:
+        """The text now known not to belong to a stop string. A hidden piece is not passed on."""
+        self._held = text = self._held + piece
+        self._is_shown += [not is_hidden] * len(piece)
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
+            ready = self._release(min(found)[1])
             self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            return ready
         doubtful = (at for at in range(len(text)) if self._may_begin(text[at:]))
-        safe = next(doubtful, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        return self._release(next(doubtful, len(text)))
 
     def flush(self) -> str:
         """The text held back, when no more will come."""
-        held, self._held = self._held, ""
-        return held
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        ready = "".join(itertools.compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        return ready
 
     def _may_begin(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

@@ -1,4 +1,4 @@
-"""The one place that chooses between a NumPy kernel and its compiled twin."""
+"""The one place that chooses between a NumPy kernel and its compiled version."""
 
 import functools
 import importlib
@@ -15,15 +15,15 @@ from zeropoint.base.optional import is_installed, require
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-# Every dispatched kernel by name. The parity test fails for one that it has no inputs for.
-DISPATCHED: dict[str, Callable[..., Any]] = {}
+# Every kernel with a compiled version. The parity test fails for one that it has no inputs for.
+KERNELS: dict[str, Callable[..., Any]] = {}
 
 _FLOAT32 = np.dtype(np.float32)
 _chosen: str | None = None
 
 
 def backend() -> str:
-    """ "numba" or "numpy", as ZEROPOINT_BACKEND and the installed packages decide."""
+    """Either "numba" or "numpy", as ZEROPOINT_BACKEND and the installed packages decide."""
     global _chosen
     _chosen = _chosen or _choose(os.environ.get("ZEROPOINT_BACKEND", "").strip() or "auto")
     return _chosen
@@ -41,21 +41,23 @@ def using_backend(name: str) -> Iterator[None]:
 
 
 def dispatched(reference: Kernel) -> Kernel:
-    """Run the compiled twin when there is Numba and the first argument is float32."""
-    twin: Callable[..., Any] | None = None
+    """Run the compiled version when there is Numba and the first argument is float32."""
 
     @functools.wraps(reference)
     def kernel(*arguments: Any) -> Any:
-        nonlocal twin
         if arguments[0].dtype != _FLOAT32 or (_chosen or backend()) != "numba":
             return reference(*arguments)
-        if twin is None:
-            module = reference.__module__.replace(".kernels.numpy.", ".kernels.numba.")
-            twin = getattr(importlib.import_module(module), reference.__name__)
-        return twin(*arguments)
+        return compiled_version(reference)(*arguments)
 
-    DISPATCHED[reference.__name__] = kernel
+    KERNELS[reference.__name__] = kernel
     return cast(Kernel, kernel)
+
+
+@functools.cache
+def compiled_version(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The function of the same name, in the file of the same name under numba/."""
+    file = kernel.__module__.rpartition(".")[2]
+    return getattr(importlib.import_module(f"{__package__}.numba.{file}"), kernel.__name__)
 
 
 def _choose(name: str) -> str:

@@ -1,24 +1,96 @@
-"""The projections on either side of a mixer."""
+"""Causal self-attention: the projections, and the mixer between them that reads earlier tokens."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import grad_enabled
-from zeropoint.autograd.tensor import constant
-from zeropoint.kernels.numpy.chains import norm_project_rotate
-from zeropoint.models.mixers import Mixer, State
-from zeropoint.models.span import ForwardContext, Rotation
+from zeropoint.functional.attention import cached_attention, rope_tables
+from zeropoint.models.cache import KVCache, State
 from zeropoint.nn import Module
 from zeropoint.nn.linear import FusedLinear, Linear
-from zeropoint.nn.norms import RMSNorm
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """Where the tokens of one forward pass stand in their sequences.
+
+    Row b has `start[b]` earlier tokens, and the first `count[b]` of this pass are real. Padding is
+    always on the right, so causality alone hides it from them. `positions` is (batch, time).
+    """
+
+    start: np.ndarray
+    count: np.ndarray
+    positions: np.ndarray
+    _rope_tables: dict[bytes, tuple[np.ndarray, ...]] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def after(cls, start: np.ndarray, count: np.ndarray, time: int) -> "ForwardContext":
+        """Padding gets position 0, which every model has."""
+        offsets = np.arange(time)
+        return cls(start, count, (start[:, None] + offsets) * (offsets < count[:, None]))
+
+    def rope_tables(self, frequencies: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+        """RoPE's cosines and sines, made once for all layers with these frequencies."""
+        if (key := frequencies.tobytes()) not in self._rope_tables:
+            self._rope_tables[key] = rope_tables(self.positions, frequencies, dtype)
+        return self._rope_tables[key]
+
+
+class Mixer(Module, ABC):
+    """The part of attention through which a token reads earlier tokens."""
+
+    @abstractmethod
+    def new_state(self, batch_size: int) -> State:
+        """The cache before any token."""
+
+    @abstractmethod
+    def forward(self, qkv: Tensor, x: Tensor, span: ForwardContext, state: Any) -> Tensor:
+        """Mix (batch, time, heads + 2 * kv_heads, head_dim) into (batch, time, heads * head_dim).
+
+        Queries and keys have their positions already. x is the layer's normalised input. With a
+        state, which is advanced, no gradient is needed. Without, the sequences start here.
+        """
+
+
+class SoftmaxAttention(Mixer):
+    """softmax(scale * q k^T) v, over all earlier tokens or the last `window`, itself included."""
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        dropout: float = 0.0,
+        scale: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        self.kv_heads, self.head_dim, self.dropout = kv_heads, head_dim, dropout
+        self.scale, self.window = scale, window
+
+    def new_state(self, batch_size: int) -> KVCache:
+        return KVCache(batch_size, self.kv_heads, self.head_dim)
+
+    def forward(
+        self, qkv: Tensor, x: Tensor, span: ForwardContext, state: KVCache | None
+    ) -> Tensor:
+        scale, window = self.scale, self.window
+        if state is None:
+            rate = self.dropout * self.training
+            return F.causal_attention(qkv, self.kv_heads, rate, scale=scale, window=window)
+        return cached_attention(
+            qkv, state.keys, state.values, span.start, span.count, scale, window
+        )
 
 
 class Attention(Module):
-    """Projects to queries, keys and values, gives them positions, mixes, and projects back.
+    """output(mixer(rope(inputs(x)))).
 
-    `inputs` are the projections, by name, whose results side by side are q, k and v. `head_norms`
-    are applied to each head of the queries and of the keys.
+    `inputs` are the projections, by name, whose results side by side are q, k and v. `rope` has the
+    frequencies of RoPE, if it is used. `head_norms` apply to each head of q and of k before it.
     """
 
     def __init__(
@@ -27,6 +99,7 @@ class Attention(Module):
         mixer: Mixer,
         output: Linear,
         head_dim: int,
+        rope: np.ndarray | None = None,
         head_norms: tuple[Module, Module] | None = None,
     ) -> None:
         vars(self).update(inputs)
@@ -34,36 +107,19 @@ class Attention(Module):
         self.o_proj = output
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
-        self.head_dim = head_dim
+        self.rope, self.head_dim = rope, head_dim
         self.heads = output.weight.shape[1] // head_dim
         packed = sum(len(layer.weight) for layer in inputs.values()) // head_dim
         self.kv_heads = (packed - self.heads) // 2
-        self._project = FusedLinear(*inputs.values())
+        self._qkv_proj = FusedLinear(*inputs.values())
 
-    def forward(
-        self,
-        x: Tensor,
-        norm: Module,
-        span: ForwardContext,
-        state: State | None,
-        residual: Tensor | None,
-    ) -> Tensor:
-        """The attention of norm(x), plus the residual."""
-        normed, qkv = self._inputs(x, norm, span.rotation)
-        return self.o_proj(self.mixer(qkv, normed, span, state), residual)
-
-    def _inputs(self, x: Tensor, norm: Module, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
-        """norm(x), and from it the packed queries, keys and values, with their positions."""
-        keys, values = self.heads, self.heads + self.kv_heads  # where each begins
-        is_plain = not grad_enabled.get() and self.q_norm is None
-        if is_plain and rotation and type(norm) is RMSNorm and (joined := self._project.arrays()):
-            normed, packed = norm_project_rotate(
-                x.data, norm.weight.data, norm.eps, *joined, rotation, values, self.head_dim
-            )
-            return constant(normed), constant(packed)
-        x = norm(x)
-        qkv = self._project(x).reshape(*x.shape[:2], -1, self.head_dim)
+    def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
+        keys, values = self.heads, self.heads + self.kv_heads  # the head at which each begins
+        qkv = self._qkv_proj(x).reshape(*x.shape[:2], -1, self.head_dim)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(qkv[:, :, :keys]), self.k_norm(qkv[:, :, keys:values])
-            qkv = F.concatenate([q, k, qkv[:, :, values:]], axis=2)
-        return x, qkv if rotation is None else F.rope(qkv, *rotation, heads=values)
+            q, k, v = qkv[:, :, :keys], qkv[:, :, keys:values], qkv[:, :, values:]
+            qkv = F.concatenate([self.q_norm(q), self.k_norm(k), v], axis=2)
+        if self.rope is not None:
+            cos, sin = context.rope_tables(self.rope, x.dtype)
+            qkv = F.rope(qkv, cos, sin, heads=values)
+        return self.o_proj(self.mixer(qkv, x, context, cache))

@@ -1,43 +1,182 @@
-"""Decoding state. It lives outside the model, so that threads can share one model."""
+"""What a model keeps of the tokens that it has read. It lies outside, so threads can share one."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import copy
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
-from zeropoint.models.mixers import Mixer
+from zeropoint.base.errors import ZeroPointError
 
 
-class Cache:
-    """What a model remembers of the tokens that it has read, for a batch of sequences.
+class State(Protocol):
+    """The least that one layer's cache must have. That of a user's own mixer needs no more."""
 
-    `lengths` counts each row's tokens. `nbytes` is the memory set aside, used or not.
+    rewinds: bool  # whether a smaller `start` is enough to forget the tokens after it
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def reserve(self, length: int) -> None:
+        """Make room for sequences of `length` tokens."""
+
+
+class LayerCache:
+    """One layer's cache, of any kind: arrays with the batch first, and perhaps an inner cache.
+
+    A subclass sets them as attributes. Only `reserve` may replace one.
     """
 
-    def __init__(self, mixers: Sequence[Mixer], batch_size: int) -> None:
-        self.mixers = mixers
-        self.states = [mixer.new_state(batch_size) for mixer in mixers]
-        self.lengths = np.zeros(batch_size, np.int64)
-        self._tokens: list[int] = []
+    rewinds = False
+    eager_every = 0  # A step at a multiple of this position does work that can't be replayed.
 
     @property
     def nbytes(self) -> int:
-        return sum(state.nbytes for state in self.states)
+        return sum(part.nbytes for part in self._parts().values())
+
+    def reserve(self, length: int) -> None:
+        """A cache of fixed size always has room."""
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Every array by its dotted path. They are not copied."""
+        arrays: dict[str, np.ndarray] = {}
+        for name, part in self._parts().items():
+            inner = {"": part} if isinstance(part, np.ndarray) else part.state_dict()
+            arrays |= {f"{name}.{key}".rstrip("."): value for key, value in inner.items()}
+        return arrays
+
+    def map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
+        """A cache with `function` of each array, and of the `others`' arrays of that name."""
+        result = copy.copy(self)
+        for name, part in self._parts().items():
+            theirs = [getattr(other, name) for other in others]
+            is_array = isinstance(part, np.ndarray)
+            setattr(
+                result, name, function(part, *theirs) if is_array else part.map(function, *theirs)
+            )
+        return result
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if hasattr(value, "nbytes")}
+
+
+def eager_every(state: State) -> int:
+    """Every step on a user's own state is eager, as it may do anything."""
+    return state.eager_every if isinstance(state, LayerCache) else 1
+
+
+class KVCache(LayerCache):
+    """Keys and values, each (batch, kv_heads, capacity, head_dim)."""
+
+    rewinds = True
+
+    def __init__(self, batch_size: int, kv_heads: int, head_dim: int) -> None:
+        self.keys, self.values = np.empty((2, batch_size, kv_heads, 0, head_dim), np.float32)
+
+    def reserve(self, length: int) -> None:
+        batch_size, kv_heads, capacity, head_dim = self.keys.shape
+        if length > capacity:
+            keys, values = np.zeros((2, batch_size, kv_heads, length, head_dim), np.float32)
+            keys[:, :, :capacity], values[:, :, :capacity] = self.keys, self.values
+            self.keys, self.values = keys, values
+
+
+class Cache:
+    """A cache for each layer of the decoder `owner`, for a batch of sequences.
+
+    `tokens` has the ids that each row has read, and `lengths` counts them. `nbytes` is the memory
+    set aside, used or not.
+    """
+
+    def __init__(self, layers: list[State], batch_size: int, owner: object) -> None:
+        self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
+        self.uses = 0  # counts every change, so that a reader can tell if another came between
+        self.weights: int | None = None  # a checksum of those that filled it, if that was noted
+        self.restart(layers)
+
+    def restart(self, layers: list[State]) -> None:
+        """Forget everything, and go on with these empty caches."""
+        self.lengths, self.tokens = np.zeros_like(self.lengths), [array("i") for _ in self.lengths]
+        self.layers, self.eager_every = layers, {eager_every(layer) for layer in layers} - {0}
+        self.recorded: Any = None  # a decoding step that is bound to the arrays of `layers`
+        self._capacity, self._is_torn = 0, False
+        self.uses += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"recorded": None}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
 
     def reserve(self, length: int) -> None:
         """Make room for sequences of `length` tokens now, so that no later step has to."""
-        for state in self.states:
-            state.reserve(length)
+        if length > self._capacity:  # Growing by a factor keeps the copying linear in the length.
+            self._grow(max(length, self._capacity * 3 // 2))
 
-    def remember(self, tokens: Sequence[int]) -> None:
-        """Note that the only row was given the first tokens of these, for `keep_prefix`."""
-        self._tokens = list(tokens[: self.lengths[0]])
+    def _grow(self, capacity: int) -> None:
+        self.recorded = None
+        for layer in self.layers:
+            layer.reserve(capacity)
+        self._capacity = capacity
 
-    def keep_prefix(self, tokens: Sequence[int]) -> int:
-        """Forget all but what the only row has in common with the start of `tokens`. Count it."""
-        known, self._tokens = self._tokens, []
-        pairs = enumerate(zip(known, tokens, strict=False))
-        kept = next((index for index, (a, b) in pairs if a != b), min(len(known), len(tokens)))
-        if not kept or (kept < self.lengths[0] and not all(s.rewinds for s in self.states)):
-            self.states, kept = [mixer.new_state(1) for mixer in self.mixers], 0
-        self.lengths[0] = kept
-        return kept
+    @contextmanager
+    def advancing(self, ids: np.ndarray, count: np.ndarray) -> Iterator[None]:
+        """The block gives the layers each row's first `count` ids. Breaking it off is noticed."""
+        if self._is_torn and not self._rewinds():
+            raise ZeroPointError(
+                "This cache was interrupted in the middle of a step, or another thread is using "
+                "it. Make a new one with new_cache()."
+            )
+        lengths = self.lengths + count
+        self.reserve(int(lengths.max()))
+        self._is_torn = True
+        self.uses += 1
+        yield
+        rows = zip(self.tokens, self.lengths.tolist(), ids.tolist(), count.tolist(), strict=True)
+        for tokens, length, row, new in rows:
+            tokens[length:] = array("i", row[:new])
+        self.lengths, self._is_torn = lengths, False
+
+    def trim(self, length: int) -> bool:
+        """Keep only each row's first `length` tokens. Return False if the layers can't forget."""
+        if (self._is_torn or length < self.lengths.max()) and not self._rewinds():
+            return False
+        self.lengths = np.minimum(self.lengths, length)
+        self.uses += 1
+        for tokens in self.tokens:
+            del tokens[length:]
+        return True
+
+    def copy(self) -> Cache:
+        """A cache that goes on from here by itself."""
+        return copy.deepcopy(self)
+
+    def select(self, rows: Sequence[int]) -> Cache:
+        """A cache with copies of these rows."""
+        return self._combined(lambda values: values[list(rows)], [self.tokens[row] for row in rows])
+
+    def join(self, other: Cache) -> Cache:
+        """A cache with copies of these rows, and then of `other`'s."""
+        capacity = max(self._capacity, other._capacity)
+        for cache in self, other:
+            cache._grow(capacity)
+        return self._combined(lambda *both: np.concatenate(both), self.tokens + other.tokens, other)
+
+    def _combined(
+        self, function: Callable[..., np.ndarray], tokens: list[array], *others: Cache
+    ) -> Cache:
+        caches = self, *others
+        groups = zip(*(cast(list[LayerCache], cache.layers) for cache in caches), strict=True)
+        result = Cache([first.map(function, *rest) for first, *rest in groups], 0, self.owner)
+        result.lengths = function(*(cache.lengths for cache in caches))
+        result.tokens, result._capacity = [row[:] for row in tokens], self._capacity
+        result._is_torn = any(cache._is_torn for cache in caches)
+        return result
+
+    def _rewinds(self) -> bool:
+        return all(layer.rewinds for layer in self.layers)

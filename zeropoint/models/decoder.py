@@ -1,125 +1,80 @@
-"""The one decoder. An architecture hands it its parts, and it serves training and decoding."""
+"""The decoder that each family fills with its own blocks, for training and decoding alike."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeropoint import functional as F
-from zeropoint.autograd import Tensor, no_grad
+from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.models import relay
-from zeropoint.models.attention import Attention
-from zeropoint.models.cache import Cache
-from zeropoint.models.mixers import State
-from zeropoint.models.mlp import Mlp
-from zeropoint.models.span import ForwardContext
+from zeropoint.models.attention import Attention, ForwardContext
+from zeropoint.models.cache import Cache, State
 from zeropoint.nn import Embedding, Module
 from zeropoint.nn.recompute import recomputed_layer
 
 
-class Layer(Module):
-    """x + attention(norm(x)), then x + mlp(norm(x)), with `dropout` on each added term."""
+class DecoderBlock(Module):
+    """One layer. A family defines `forward(x, context, cache)`, from x to the next x."""
 
-    def __init__(
-        self, norm: Module, attention: Attention, mlp_norm: Module, mlp: Mlp, dropout: float = 0
-    ) -> None:
-        self.input_layernorm = norm
-        self.self_attn = attention
-        self.post_attention_layernorm = mlp_norm
-        self.mlp = mlp
-        self.dropout = dropout
+    self_attn: Attention
 
-    def forward(self, x: Tensor, span: ForwardContext, state: State | None) -> Tensor:
-        if span.training and self.dropout:
-            x = x + F.dropout(
-                self.self_attn(x, self.input_layernorm, span, state, None), self.dropout
-            )
-            return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout)
-        # With nothing in between, each part's last product adds x as it writes its result.
-        x = self.self_attn(x, self.input_layernorm, span, state, x)
-        return self.mlp.added_to(x, self.post_attention_layernorm)
+    def new_cache(self, batch_size: int) -> State:
+        return self.self_attn.mixer.new_state(batch_size)
 
 
 class Decoder(Module):
     """Token ids (batch, time) to normalised hidden states (batch, time, width).
 
     `context` is the most tokens that a sequence may have, or None for no limit. With `recompute`,
-    training holds one layer's activations at a time.
+    the backward pass runs each layer again, and so holds one layer's activations at a time.
     """
 
     def __init__(
         self,
         embedding: Embedding,
-        positions: Module,
-        layers: Sequence[Layer],
+        layers: Iterable[DecoderBlock],
         norm: Module,
         context: int | None,
-        dropout: float = 0,
     ) -> None:
         self.embed_tokens = embedding
-        self.positions = positions
         self.layers = list(layers)
         self.norm = norm
         self.context = context
-        self.dropout = dropout
         self.recompute = False
-        self._mixers = [layer.self_attn.mixer for layer in layers]
+        self._identity = os.urandom(8)  # Its caches carry this, and so do copies of either.
 
-    def new_cache(self, batch_size: int) -> Cache:
-        return Cache(self._mixers, batch_size)
+    def embed(self, ids: np.ndarray, context: ForwardContext) -> Tensor:
+        return self.embed_tokens(ids)
 
-    def forward(
-        self, ids: ArrayLike, attention_mask: ArrayLike | None = None, cache: Cache | None = None
+    def hidden_states(
+        self, ids: np.ndarray, context: ForwardContext, layers: Iterable[tuple[Callable, Any]]
     ) -> Tensor:
-        ids, real = as_batch(ids, attention_mask)
-        if (real[:, :-1] >= real[:, 1:]).all():
-            return self._run(np.where(real, ids, 0), real.sum(axis=1), cache)
-        # Move each row's real tokens to its left, where padding can't shift or reach them.
-        rows, order = np.arange(len(ids))[:, None], np.argsort(~real, axis=1, kind="stable")
-        hidden = self._run(np.where(real, ids, 0)[rows, order], real.sum(axis=1), cache)
-        return hidden[rows, np.argsort(order, axis=1)]
-
-    def _run(self, ids: np.ndarray, count: np.ndarray, cache: Cache | None) -> Tensor:
-        if cache is None:
-            self.check_length(count.max())
-            return self._layers(ids, np.zeros_like(count), count, None)
-        self.check_cache(cache, len(ids))
-        lengths = cache.lengths + count
-        cache.reserve(self.check_length(lengths.max()))
-        with no_grad():
-            read = self._relayed if relay.suits(ids.shape[1], len(self.layers)) else self._layers
-            hidden = read(ids, cache.lengths, count, cache.states)
-        cache.lengths = lengths
-        return hidden
-
-    def _relayed(
-        self, ids: np.ndarray, start: np.ndarray, count: np.ndarray, states: Sequence[State]
-    ) -> Tensor:
-        def read(stretch: slice, in_turn: Iterable[State]) -> np.ndarray:
-            before, after = np.minimum(count, stretch.start), np.minimum(count, stretch.stop)
-            return self._layers(ids[:, stretch], start + before, after - before, in_turn).data
-
-        # Attending to about three widths of earlier tokens costs as much as a token's products.
-        costs = 3 * self.embed_tokens.weight.shape[1] + start.max() + np.arange(ids.shape[1])
-        return Tensor(relay.relay(read, states, costs))
-
-    def _layers(
-        self, ids: np.ndarray, start: np.ndarray, count: np.ndarray, states: Iterable[State] | None
-    ) -> Tensor:
-        training = self.training and states is None
-        positions = start[:, None] + np.arange(ids.shape[1])
-        x, rotation = self.positions(self.embed_tokens(ids), positions)
-        x = F.dropout(x, self.dropout, training)
-        span = ForwardContext(start, count, rotation, training)
-        each: Iterable[State | None] = [None] * len(self.layers) if states is None else states
-        for layer, state in zip(self.layers, each, strict=True):
-            saves_memory = training and self.recompute
-            x = recomputed_layer(layer, x, span, None) if saves_memory else layer(x, span, state)
+        """The one forward pass, given each layer with its cache, or with None."""
+        x = self.embed(ids, context)
+        for layer, cache in layers:
+            x = layer(x, context, cache)
         return self.norm(x)
 
+    def forward(self, ids: ArrayLike, attention_mask: ArrayLike | None = None) -> Tensor:
+        """Whole sequences. inference/ calls `hidden_states` to go on from a cache."""
+
+        def run(ids: np.ndarray, count: np.ndarray) -> Tensor:
+            self.check_length(count.max())
+            context = ForwardContext.after(np.zeros_like(count), count, ids.shape[1])
+            layers = [partial(recomputed_layer, x) if self.recompute else x for x in self.layers]
+            return self.hidden_states(ids, context, [(layer, None) for layer in layers])
+
+        return with_right_padding(run, *as_batch(ids, attention_mask))
+
+    def new_cache(self, batch_size: int) -> Cache:
+        layers = [layer.new_cache(batch_size) for layer in self.layers]
+        return Cache(layers, batch_size, self._identity)
+
     def check_cache(self, cache: Cache, batch_size: int) -> None:
-        if not isinstance(cache, Cache) or cache.mixers is not self._mixers:
+        if not isinstance(cache, Cache) or cache.owner != self._identity:
             raise ZeroPointError("The cache must come from this model's new_cache().")
         if len(cache.lengths) != batch_size:
             raise ZeroPointError(
@@ -136,8 +91,22 @@ class Decoder(Module):
         return int(length)
 
 
+def with_right_padding(
+    run: Callable[[np.ndarray, np.ndarray], Tensor], ids: np.ndarray, mask: np.ndarray
+) -> Tensor:
+    """`run(ids, count)` with each row's padding moved to its end, and its result moved back.
+
+    There padding can't shift the real tokens' positions, and causality hides it from them.
+    """
+    ids, count = np.where(mask, ids, 0), mask.sum(axis=1)
+    if (mask[:, :-1] >= mask[:, 1:]).all():
+        return run(ids, count)
+    rows, order = np.arange(len(ids))[:, None], np.argsort(~mask, axis=1, kind="stable")
+    return run(ids[rows, order], count)[rows, np.argsort(order, axis=1)]
+
+
 def as_batch(ids: ArrayLike, attention_mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
-    """The ids as a (batch, time) array, and which of them are real tokens and not padding."""
+    """The ids as a (batch, time) array, and a mask that is false for padding."""
     try:
         batch = np.asarray(ids)
     except ValueError:

@@ -20,14 +20,12 @@ from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.functional.checks import shape_error
 from zeropoint.hub.tensors import TensorFiles
-from zeropoint.models.architectures import MOST_LAYERS, MOST_WIDTH
 from zeropoint.models.decoder import as_batch
-from zeropoint.models.mlp import GeluMlp, gelu_form
+from zeropoint.models.layers import MOST_LAYERS, MOST_WIDTH, GeluMlp, LayerNorm, gelu_form
 from zeropoint.models.weights import WeightNames
 from zeropoint.nn import Dropout, Embedding, Module, seeded
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
-from zeropoint.nn.norms import LayerNorm
 from zeropoint.nn.recompute import recomputed_layer
 
 DEFAULTS = {

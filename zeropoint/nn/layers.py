@@ -12,6 +12,7 @@ from zeropoint import functional as F
 from zeropoint.autograd import Tensor, as_tensor
 from zeropoint.base import checks
 from zeropoint.functional.random import check_rate, generator, scope, seeded
+from zeropoint.kernels.replay import as_array
 from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
 from zeropoint.nn.module import Module
@@ -257,7 +258,7 @@ class Embedding(Layer):
             self.weight.data[...] = initializers.get(self._initializer)(first.shape, generator())
 
     def forward(self, ids: ArrayLike) -> Tensor:
-        ids = np.asarray(ids)
+        ids = as_array(ids)
         if ids.dtype.kind == "f" and (ids == np.trunc(ids)).all():  # as from a plain Input
             ids = ids.astype(np.int64)
         return F.embedding(ids, self.weight)

@@ -3,14 +3,12 @@
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.autograd.graph import grad_enabled
 from zeropoint.autograd.tensor import constant
 from zeropoint.functional.shapes import record_joined
-from zeropoint.kernels.formats import Matrix, stack_rows
+from zeropoint.kernels.formats import stack_rows
 from zeropoint.nn.initializers import Initializer
 from zeropoint.nn.module import Module
 from zeropoint.nn.parameter import Parameter
@@ -35,16 +33,16 @@ class Linear(Module):
         self.bias = self.add_weight("bias", (outputs,), "zeros") if bias else None
         self.adapter: Module | None = None
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        result = F.linear(x, self.weight, self.bias, residual)
+    def forward(self, x: Tensor) -> Tensor:
+        result = F.linear(x, self.weight, self.bias)
         return result if self.adapter is None else self.adapter(x, result, 0)
 
 
 class FusedLinear:
-    """Runs Linear layers that read the same input as one product, with their results side by side.
+    """Runs Linear layers that read the same input as one matmul, with their results side by side.
 
     The layers keep their own parameters, names and adapters. Their weights become slices of one
-    array, so the joined matrix costs no memory and sees every update.
+    array, so the fused matrix costs no memory and sees every update.
     """
 
     def __init__(self, *layers: Linear) -> None:
@@ -62,13 +60,6 @@ class FusedLinear:
             if layer.adapter is not None:
                 result = layer.adapter(x, result, start)
         return result
-
-    def arrays(self) -> tuple[Matrix, np.ndarray | None] | None:
-        """The joined weight and bias, for a kernel to use, unless an adapter would be missed."""
-        for layer in self.layers:
-            if layer.adapter is not None:
-                return None
-        return self._weights.tensor().data, self._biases.tensor().data if self._biases else None
 
     def join(self) -> None:
         """Put the weights into one array now, and not in the first call."""

@@ -17,7 +17,7 @@ from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import initializers
 from zeropoint.nn.calls import Remembered
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.parameter import Parameter, deferring, spend_weights
+from zeropoint.nn.parameter import Parameter, deferring, note_change, spend_weights
 from zeropoint.nn.trees import leaves
 
 # For each enclosing `in_mode` block, innermost first: its modules and their modes, by id.
@@ -53,6 +53,10 @@ class Module(Remembered):
             self._build_once(getattr(args[0], "shape", None) if args else None)
         result, watch = self.forward(*args, **kwargs), _watcher.get()
         return result if watch is None else watch(self, (args, kwargs), result)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        note_change()
 
     def _build_once(self, input_shape: Shape | None) -> None:
         """Of threads that make the first call together, only one builds."""

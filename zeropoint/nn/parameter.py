@@ -14,6 +14,18 @@ from zeropoint.kernels.formats import dequantize, quantize
 
 deferring: ContextVar[bool] = ContextVar("deferring", default=False)
 
+_revision = object()
+
+
+def revision() -> object:
+    """An object that is replaced when any module has an attribute set or any parameter new data."""
+    return _revision
+
+
+def note_change() -> None:
+    global _revision
+    _revision = object()
+
 
 @contextmanager
 def deferred_weights() -> Iterator[None]:
@@ -40,8 +52,13 @@ class Parameter(Tensor):
         self.name = ""
         self._quantizable = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "data":
+            note_change()
+
     def _assign(self, values: Any, dtype: np.dtype) -> None:
-        """Take `values`, perhaps without a copy: as `dtype` if narrowable, else as float32."""
+        """Take `values`, perhaps without a copy: as `dtype` if quantizable, else as float32."""
         held: Any = quantize(values, dtype if self._quantizable else np.dtype(np.float32))
         self.data = held
 

@@ -15,7 +15,7 @@ from zeropoint.conversion.observer import Observer
 from zeropoint.data import load_examples
 from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.architectures import gpt2, llama
-from zeropoint.models.mixers.slots import Slots
+from zeropoint.models.slots import Slots
 from zeropoint.text.new_tokenizer import train_tokenizer
 
 TEXT = Path(json.decoder.__file__).read_text(encoding="utf-8")
@@ -80,7 +80,7 @@ def test_a_layer_learns_to_keep_the_tokens_that_are_looked_up():
         result = mixer(Tensor(held_out.qkv), Tensor(held_out.x[None]), None, None)
         return np.mean((result.data - held_out.result) ** 2)
 
-    mixer = Slots(1, head_dim, layout, gate_width=8)
+    mixer = Slots(8, 1, head_dim, layout, gated=True)
     before = error()
     fit_layer(mixer, seen, np.eye(head_dim, dtype=np.float32), seed=0)
     assert error() < before / 2
@@ -114,7 +114,7 @@ def test_parameters_refuse_another_base(run, tokenizer):
         (["--out", "text.txt"], "it is a file"),
         (["--out", "new", "--slots", "4"], "above num_sinks"),
         (["--out", "new", "--slots", "200"], "need at least 224"),
-        (["--out", "new", "--block", "0"], "block = 0"),
+        (["--out", "new", "--block", "0"], "--block must be a whole number"),
         (["--out", "new", "--seq-len", "4096"], "context of 2048"),
     ],
 )

@@ -1,1 +1,1 @@
-"""Numba twins of the kernels. Only the dispatcher imports these files."""
+"""The kernels compiled with Numba. Only kernels/dispatch.py and replay.py import these."""

@@ -4,7 +4,8 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.kernels.numba.jit import compiled, helper
-from zeropoint.kernels.numba.scalars import exp, sigmoid
+from zeropoint.kernels.numba.pool import launch
+from zeropoint.kernels.numba.simd import exp, sigmoid
 from zeropoint.kernels.numpy.activations import (
     CUBIC,
     DENSITY_AT_ZERO,
@@ -19,7 +20,7 @@ _ONE = float32(1)
 def swiglu(x: np.ndarray) -> np.ndarray:
     half = x.shape[-1] // 2
     result = np.empty((*x.shape[:-1], half), float32)
-    swiglu_into(x.ravel(), half, result.ravel())
+    launch(_swiglu, x.ravel(), half, result.ravel())
     return result
 
 
@@ -31,7 +32,7 @@ def swiglu_backward(gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def gelu(x: np.ndarray, exact: bool) -> np.ndarray:
     result = np.empty(x.shape, float32)
-    _gelu(x.ravel(), exact, result.ravel())
+    launch(_gelu, x.ravel(), exact, result.ravel())
     return result
 
 
@@ -42,7 +43,7 @@ def gelu_backward(gradient: np.ndarray, x: np.ndarray, exact: bool) -> np.ndarra
 
 
 @compiled
-def swiglu_into(x: np.ndarray, half: int, out: np.ndarray) -> None:
+def _swiglu(x: np.ndarray, half: int, out: np.ndarray) -> None:
     for start in range(0, len(out), half):
         gate, up, result = x[2 * start :], x[2 * start + half :], out[start:]
         for i in range(half):
@@ -53,13 +54,13 @@ def swiglu_into(x: np.ndarray, half: int, out: np.ndarray) -> None:
 def _swiglu_backward(gradient: np.ndarray, x: np.ndarray, half: int, out: np.ndarray) -> None:
     for start in range(0, len(gradient), half):
         gate, up, upstream = x[2 * start :], x[2 * start + half :], gradient[start:]
-        to_gate, to_up = out[2 * start :], out[2 * start + half :]
+        grad_gate, grad_up = out[2 * start :], out[2 * start + half :]
         for i in range(half):
             value = gate[i]
-            opening = sigmoid(value)
-            through = upstream[i] * opening
-            to_gate[i] = through * up[i] * (_ONE + value * (_ONE - opening))
-            to_up[i] = through * value
+            probability = sigmoid(value)
+            through = upstream[i] * probability
+            grad_gate[i] = through * up[i] * (_ONE + value * (_ONE - probability))
+            grad_up[i] = through * value
 
 
 def _normal_integral_and_density(x: float32) -> tuple[float32, float32]:
@@ -92,6 +93,6 @@ def _gelu_backward(gradient: np.ndarray, x: np.ndarray, exact: bool, out: np.nda
     else:
         for i in range(len(x)):
             cubic = float32(CUBIC) * x[i] * x[i]
-            opening = sigmoid(x[i] * (float32(LINEAR) + cubic))
+            probability = sigmoid(x[i] * (float32(LINEAR) + cubic))
             slope = float32(LINEAR) + float32(3) * cubic
-            out[i] = gradient[i] * opening * (_ONE + x[i] * (_ONE - opening) * slope)
+            out[i] = gradient[i] * probability * (_ONE + x[i] * (_ONE - probability) * slope)

@@ -1,38 +1,52 @@
-"""The decoding step of attention as one call, and the softmax between BLAS's products."""
+"""Causal attention: a few tokens against a KV cache, and whole sequences with their gradient.
 
-import inspect
+Whole sequences run on one thread, as training needs them. One head at a time is copied into small
+arrays, padded with zeros to whole tiles. A block of its queries then goes through every matmul and
+the softmax while it is in the core's cache.
+"""
 
 import numpy as np
-from numba import prange
 from numpy import float32
 
-from zeropoint.kernels.numba.jit import as_rows, compiled, helper, on_all_cores
-from zeropoint.kernels.numba.scalars import softmax_in_place
+from zeropoint.base.threads import thread_count
+from zeropoint.kernels.numba.gemm import SUITS_THIS_CPU, WIDTH, accumulate, put
+from zeropoint.kernels.numba.jit import as_rows, compiled, helper
+from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts
 from zeropoint.kernels.numba.simd import (
     LANES,
     load,
     multiply_add,
     prefetch,
+    softmax_in_place,
     splat,
     store,
     total,
 )
-from zeropoint.kernels.numpy import attention
+from zeropoint.kernels.numpy import attention as reference
 
 _STEP = 2 * LANES
 _AHEAD = 512  # numbers between what is read and what is asked for
 _MOST_QUERIES = 48  # With more new tokens than this, BLAS is faster.
-_with_blas = inspect.unwrap(attention.cached_attention)
 
 
 def cached_attention(
-    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: np.ndarray, count: np.ndarray
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    start: np.ndarray,
+    count: np.ndarray,
+    scale: float,
+    window: int,
 ) -> np.ndarray:
-    batch, time, packed, head_dim = qkv.shape
-    if batch * time > max(_MOST_QUERIES, batch) or head_dim % _STEP:
-        return _with_blas(qkv, keys, values, start, count)
-    result = np.zeros((batch, time, (packed - 2 * keys.shape[1]) * head_dim), float32)
-    _cached_attention(np.ascontiguousarray(qkv), keys, values, start, count, result)
+    batch, time, _, head_dim = qkv.shape
+    if batch * time > max(_MOST_QUERIES, batch) or head_dim % LANES:
+        return in_numpy(reference.cached_attention, qkv, keys, values, start, count, scale, window)
+    result, parts = np.empty(reference.mixed_shape(qkv, keys.shape[1]), float32), thread_count()
+    operands = np.ascontiguousarray(qkv), keys, values, start, count
+    launch(_append, *operands)
+    barrier()
+    scratch = np.empty((parts, keys.shape[2]), float32)
+    launch_parts(_attend, parts, *operands, float(scale), window, scratch, result)
     return result
 
 
@@ -44,24 +58,7 @@ def softmax_backward_in_place(gradient: np.ndarray, weights: np.ndarray) -> None
     _softmax_backward(as_rows(gradient), as_rows(weights))
 
 
-@on_all_cores
-def _cached_attention(
-    parts: int,
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    start: np.ndarray,
-    count: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    _append(qkv, keys, values, start, count)
-    if parts == 1:
-        return _attend_part(np.int64(0), parts, qkv, keys, values, start, count, out)
-    for part in prange(parts):
-        _attend_part(np.int64(part), parts, qkv, keys, values, start, count, out)
-
-
-@helper
+@compiled
 def _append(
     qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: np.ndarray, count: np.ndarray
 ) -> None:
@@ -74,8 +71,8 @@ def _append(
                     values[row, head, start[row] + time, i] = qkv[row, time, head - kv_heads, i]
 
 
-@helper
-def _attend_part(
+@compiled
+def _attend(
     part: int,
     parts: int,
     qkv: np.ndarray,
@@ -83,27 +80,30 @@ def _attend_part(
     values: np.ndarray,
     start: np.ndarray,
     count: np.ndarray,
+    scale: float,
+    window: int,
+    scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Neighbouring heads go to one thread, which then finds their shared keys in its cache."""
-    batch, kv_heads, capacity, head_dim = keys.shape
+    batch, kv_heads, _, head_dim = keys.shape
     heads = qkv.shape[2] - 2 * kv_heads
-    scratch = np.empty(capacity, float32)
     for task in range(batch * heads * part // parts, batch * heads * (part + 1) // parts):
         row, head = task // heads, task % heads
         shared = head * kv_heads // heads
-        for time in range(count[row]):
-            weights = scratch[: start[row] + time + 1]
-            score_keys(qkv[row, time, head], keys[row, shared], weights)
+        for time in range(qkv.shape[1]):
+            end = start[row] + time + 1 if time < count[row] else 0  # Padding sees nothing.
+            first = max(end - window, 0)
+            weights = scratch[part, : end - first]
+            score_keys(qkv[row, time, head], keys[row, shared, first:], float32(scale), weights)
             softmax_in_place(weights)
-            add_values(weights, values[row, shared], out[row, time, head * head_dim :])
+            mix_values(weights, values[row, shared, first:], out[row, time, head * head_dim :])
 
 
 @helper
-def score_keys(query: np.ndarray, keys: np.ndarray, scores: np.ndarray) -> None:
-    """scores = keys[: len(scores)] @ query / sqrt(head_dim), four keys at a time."""
+def score_keys(query: np.ndarray, keys: np.ndarray, scale: float32, scores: np.ndarray) -> None:
+    """scores = scale * keys[: len(scores)] @ query, four keys at a time."""
     head_dim, top = len(query), len(scores) - 1
-    scale = float32(1 / np.sqrt(head_dim))
     for a in range(0, top + 1, 4):
         b, c, d = min(a + 1, top), min(a + 2, top), min(a + 3, top)
         sum_a = sum_b = sum_c = sum_d = splat(0)
@@ -120,9 +120,11 @@ def score_keys(query: np.ndarray, keys: np.ndarray, scores: np.ndarray) -> None:
 
 
 @helper
-def add_values(weights: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
-    """out[:head_dim] += weights @ values[: len(weights)], four values at a time."""
+def mix_values(weights: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """out[:head_dim] = weights @ values[: len(weights)], four values at a time."""
     head_dim, whole = values.shape[1], len(weights) // 4 * 4
+    for k in range(0, head_dim, LANES):
+        store(out, k, splat(0))
     for a in range(0, whole, 4):
         weight_a, weight_b = splat(weights[a]), splat(weights[a + 1])
         weight_c, weight_d = splat(weights[a + 2]), splat(weights[a + 3])
@@ -157,3 +159,178 @@ def _softmax_backward(gradient: np.ndarray, weights: np.ndarray) -> None:
             mean += gradient[row, i] * weights[row, i]
         for i in range(gradient.shape[1]):
             gradient[row, i] = (gradient[row, i] - mean) * weights[row, i]
+
+
+_BLOCK = 2 * WIDTH  # queries
+_LONGEST = 1024  # Beyond this, a head's keys leave the cache and BLAS is as fast.
+
+
+def attention(
+    qkv: np.ndarray, kv_heads: int, scale: float, window: int, dropout: float, seed: int
+) -> np.ndarray:
+    if not _suits(qkv, window, dropout):
+        return in_numpy(reference.attention, qkv, kv_heads, scale, window, dropout, seed)
+    batch, time, packed, head_dim = qkv.shape
+    result = np.empty((batch, time, packed - 2 * kv_heads, head_dim), float32)
+    _forward(np.ascontiguousarray(qkv), kv_heads, float32(scale), result)
+    return result.reshape(batch, time, -1)
+
+
+def attention_backward(
+    gradient: np.ndarray,
+    qkv: np.ndarray,
+    kv_heads: int,
+    scale: float,
+    window: int,
+    dropout: float,
+    seed: int,
+) -> np.ndarray:
+    if not _suits(qkv, window, dropout):
+        settings = kv_heads, scale, window, dropout, seed
+        return in_numpy(reference.attention_backward, gradient, qkv, *settings)
+    by_head = np.ascontiguousarray(gradient).reshape(*qkv.shape[:2], -1, qkv.shape[3])
+    result = np.empty(qkv.shape, float32)
+    _backward(by_head, np.ascontiguousarray(qkv), kv_heads, float32(scale), result)
+    return result
+
+
+def _suits(qkv: np.ndarray, window: int, dropout: float) -> bool:
+    fits = qkv.shape[1] <= min(_LONGEST, window) and not qkv.shape[3] % WIDTH
+    return fits and not dropout and SUITS_THIS_CPU and thread_count() == 1
+
+
+@compiled
+def _forward(qkv: np.ndarray, kv_heads: int, scale: float32, out: np.ndarray) -> None:
+    batch, time, heads, head_dim = out.shape
+    padded, group = -(-time // _BLOCK) * _BLOCK, heads // kv_heads
+    rows = np.zeros((3, padded, head_dim), float32)
+    queries, values, mixed = rows[0], rows[1], rows[2]
+    keys_t = np.zeros((head_dim, padded + WIDTH), float32)
+    weights = np.empty((_BLOCK, padded + WIDTH), float32)
+    for row in range(batch):
+        for head in range(heads):
+            if head % group == 0:
+                _gather_transposed(qkv[row], heads + head // group, keys_t)
+                _gather(qkv[row], heads + kv_heads + head // group, float32(1), values)
+            _gather(qkv[row], head, scale, queries)
+            for first in range(0, padded, _BLOCK):
+                seen = first + _BLOCK
+                _block_weights(queries[first:seen], keys_t, seen, weights)
+                _matmul(mixed[first:seen], head_dim, weights, False, values, seen, False)
+            _scatter(mixed, float32(1), out[row], head)
+
+
+@compiled
+def _backward(
+    gradient: np.ndarray, qkv: np.ndarray, kv_heads: int, scale: float32, out: np.ndarray
+) -> None:
+    batch, time, heads, head_dim = gradient.shape
+    padded, group = -(-time // _BLOCK) * _BLOCK, heads // kv_heads
+    one = float32(1)
+    rows = np.zeros((6, padded, head_dim), float32)
+    queries, keys, grad_mixed = rows[0], rows[1], rows[2]
+    grad_queries, grad_keys, grad_values = rows[3], rows[4], rows[5]
+    transposed = np.zeros((2, head_dim, padded + WIDTH), float32)
+    scores = np.empty((2, _BLOCK, padded + WIDTH), float32)
+    keys_t, values_t, weights, grad_scores = transposed[0], transposed[1], scores[0], scores[1]
+    for row in range(batch):
+        for shared in range(kv_heads):
+            _gather(qkv[row], heads + shared, one, keys)
+            _gather_transposed(qkv[row], heads + shared, keys_t)
+            _gather_transposed(qkv[row], heads + kv_heads + shared, values_t)
+            rows[4:] = 0
+            for head in range(shared * group, (shared + 1) * group):
+                _gather(qkv[row], head, scale, queries)
+                _gather(gradient[row], head, one, grad_mixed)
+                for first in range(0, padded, _BLOCK):
+                    seen = first + _BLOCK
+                    block, grad_block = queries[first:seen], grad_mixed[first:seen]
+                    _block_weights(block, keys_t, seen, weights)
+                    _matmul(grad_values[:seen], head_dim, weights, True, grad_block, _BLOCK, True)
+                    _matmul(grad_scores, seen, grad_block, False, values_t, head_dim, False)
+                    _block_softmax_backward(grad_scores, weights, seen)
+                    _matmul(
+                        grad_queries[first:seen], head_dim, grad_scores, False, keys, seen, False
+                    )
+                    _matmul(grad_keys[:seen], head_dim, grad_scores, True, block, _BLOCK, True)
+                _scatter(grad_queries, scale, out[row], head)
+            _scatter(grad_keys, one, out[row], heads + shared)
+            _scatter(grad_values, one, out[row], heads + kv_heads + shared)
+
+
+@helper
+def _block_weights(queries: np.ndarray, keys_t: np.ndarray, seen: int, weights: np.ndarray) -> None:
+    """The attention of a block of queries on the first `seen` keys, which end with its own."""
+    _matmul(weights, seen, queries, False, keys_t, len(keys_t), False)
+    for query in range(_BLOCK):
+        row, own = weights[query, :seen], seen - _BLOCK + query
+        last = row[seen - _BLOCK :]
+        for index in range(_BLOCK):  # Loops of a fixed length become a few vector instructions.
+            last[index] = last[index] if index <= query else float32(-np.inf)
+        softmax_in_place(row)
+        row[own + 1 :] = 0
+
+
+@helper
+def _block_softmax_backward(gradient: np.ndarray, weights: np.ndarray, seen: int) -> None:
+    for query in range(_BLOCK):
+        slopes, shares, mean = gradient[query], weights[query], float32(0)
+        for index in range(seen):
+            mean += slopes[index] * shares[index]
+        for index in range(seen):
+            slopes[index] = (slopes[index] - mean) * shares[index]
+
+
+@helper
+def _matmul(
+    out: np.ndarray,
+    columns: int,
+    left: np.ndarray,
+    transposed: bool,
+    right: np.ndarray,
+    depth: int,
+    adds: bool,
+) -> None:
+    """out[:, :columns] = left[:, :depth] @ right[:depth], or +=. left may be transposed."""
+    down, across = (1, left.shape[1]) if transposed else (left.shape[1], 1)
+    for column in range(0, columns, WIDTH):
+        for row in range(0, len(out), 4):
+            a = b = c = d = (splat(0), splat(0))
+            for k in range(depth):
+                at, term = row * down + k * across, k * right.shape[1] + column
+                line = load(right, term), load(right, term + LANES)
+                a, b = accumulate(a, left, at, line), accumulate(b, left, at + down, line)
+                c = accumulate(c, left, at + 2 * down, line)
+                d = accumulate(d, left, at + 3 * down, line)
+            at, step = row * out.shape[1] + column, out.shape[1]
+            put(out, at, a, out, adds)
+            put(out, at + step, b, out, adds)
+            put(out, at + 2 * step, c, out, adds)
+            put(out, at + 3 * step, d, out, adds)
+
+
+@helper
+def _gather(packed: np.ndarray, head: int, scale: float32, out: np.ndarray) -> None:
+    """One head of (time, heads, head_dim), scaled, into the first rows of `out`."""
+    time, heads, head_dim = packed.shape
+    for token in range(time):
+        for k in range(0, head_dim, LANES):
+            values = load(packed, (token * heads + head) * head_dim + k)
+            store(out, token * head_dim + k, values * splat(scale))
+
+
+@helper
+def _gather_transposed(packed: np.ndarray, head: int, out: np.ndarray) -> None:
+    for token in range(len(packed)):
+        for k in range(len(out)):
+            out[k, token] = packed[token, head, k]
+
+
+@helper
+def _scatter(rows: np.ndarray, scale: float32, packed: np.ndarray, head: int) -> None:
+    """The inverse of `_gather`."""
+    time, heads, head_dim = packed.shape
+    for token in range(time):
+        for k in range(0, head_dim, LANES):
+            values = load(rows, token * head_dim + k)
+            store(packed, (token * heads + head) * head_dim + k, values * splat(scale))

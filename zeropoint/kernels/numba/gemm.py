@@ -1,8 +1,8 @@
-"""Products of many rows with a weight matrix, on one thread, as training needs them.
+"""A GEMM for many rows on one thread, as training and a pipelined prefill need it.
 
-BLAS would have a narrow matrix widened into memory, and then copy it again into the order that its
-inner loop reads. Here it is widened straight into that order: panels of 16 output columns, against
-which six rows at a time keep twelve sums in registers.
+BLAS would have a quantized matrix dequantized into memory, and then pack it into the order that its
+inner loop reads. Here it is dequantized straight into that order: panels of 16 output columns,
+against which six rows at a time keep twelve sums in registers.
 """
 
 import numpy as np
@@ -29,15 +29,16 @@ SUITS_THIS_CPU = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
 
 
 @compiled
-def panel_product(
+def gemm(
     out: np.ndarray,
     x: np.ndarray,
     weight: np.ndarray,
     scales: np.ndarray,
-    turned: bool,
+    transpose: bool,
+    bias: np.ndarray,
     residual: np.ndarray,
 ) -> None:
-    """out = x @ weight, or x @ weight.T if `turned`, plus the residual unless that is empty.
+    """out = x @ weight, or x @ weight.T if `transpose`, plus bias and residual unless empty.
 
     `scales` belong to the weight's rows.
     """
@@ -50,14 +51,17 @@ def panel_product(
         wide = min(_COLUMNS, columns - left)
         for top in range(0, depth, step):
             deep = min(step, depth - top)
-            if turned:
-                _fill_turned(panels, weight, scales, left, wide, top, deep)
+            if transpose:
+                _pack_transposed(panels, weight, scales, left, wide, top, deep)
             else:
-                _fill(panels, weight, scales, left, wide, top, deep)
+                _pack(panels, weight, scales, left, wide, top, deep)
             before = flat if top else residual
             for row in range(0, len(x), 6):
                 for column in range(0, wide, WIDTH):
                     _tile(out, before, row, left + column, x, top, deep, panels, column * deep)
+    for row in range(len(out) if len(bias) else 0):
+        for column in range(columns):
+            out[row, column] += bias[column]
 
 
 @helper
@@ -67,7 +71,7 @@ def _scaled(weight: np.ndarray, scales: np.ndarray, row: int, column: int) -> ob
 
 
 @helper
-def _fill(
+def _pack(
     panels: np.ndarray,
     weight: np.ndarray,
     scales: np.ndarray,
@@ -85,7 +89,7 @@ def _fill(
 
 
 @helper
-def _fill_turned(
+def _pack_transposed(
     panels: np.ndarray,
     weight: np.ndarray,
     scales: np.ndarray,

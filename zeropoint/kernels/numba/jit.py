@@ -1,61 +1,90 @@
-"""How the twins are compiled, cached on disk and spread over the cores."""
+"""How kernels are compiled, and kept on disk between runs."""
 
 import functools
-import os
+import hashlib
 import pickle
-import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from numba.core import event
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 
 from zeropoint.base.notices import notice
-from zeropoint.base.threads import thread_count
+
+Result = TypeVar("Result")
 
 # Sums may be reordered, but NaN and infinity keep their meaning, so a diverged run shows.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 
 # Stands for an absent bias or residual, so that one compiled version serves with and without.
 NOTHING = np.empty(0, np.float32)
 
+# Numba notices a change only in the file of the function that it keeps. Kernels inline helpers and
+# constants from other files, so this hash of them all goes into the names of the cache's files.
+_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+
+
+def helper(function: Callable[..., Any], **options: Any) -> Any:
+    """A function that only compiled code calls. It is cached as a part of its callers."""
+    plain = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, **(OPTIONS | plain | options))
+
+
+class compiled:
+    """A function that is compiled when Python first calls it, and runs without the GIL."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, f"{function.__module__}.{function.__name__}"
+        self._dispatchers = functools.cache(
+            lambda cache: numba.njit(function, nogil=True, cache=cache, **OPTIONS)
+        )
+        self._latest: Callable[..., Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._latest is not None:
+            try:
+                return self._latest(*arguments)
+            except _CACHE_FAULTS:  # Arguments of new types went to the cache, and it failed.
+                pass
+
+        def first_call(cache: bool) -> Any:
+            self._latest = self._dispatchers(cache)
+            return self._latest(*arguments)
+
+        return with_disk_cache(self.function, self.function.__name__, first_call)
+
+
 _CACHE_FAULTS = (OSError, EOFError, pickle.UnpicklingError)
 
-_pool = threading.Lock()
-_pool_size: int = numba.config.NUMBA_NUM_THREADS
+
+def with_disk_cache(function: Any, name: str, compile_it: Callable[[bool], Result]) -> Result:
+    """`compile_it(cache=True)`, or without the cache if that is damaged, full or read-only."""
+    function.__qualname__ = f"{name}-{_VERSION}"
+    try:
+        folder = Path(numba.njit(function, cache=True).stats.cache_path)
+    except RuntimeError:
+        _say_uncached("the package's folder or the user's cache")
+        return compile_it(False)
+    try:
+        for _ in range(2):
+            try:
+                return compile_it(True)
+            except _CACHE_FAULTS as error:
+                for path in folder.glob(f"*.{function.__qualname__}-*"):
+                    path.unlink(missing_ok=True)
+                if isinstance(error, OSError):
+                    raise
+    except OSError as error:
+        _say_uncached(f"{folder} ({error.strerror})")
+    return compile_it(False)
 
 
-class _Cache(FunctionCache):
-    """Numba's cache on disk, which may be full or damaged: then the kernel is only compiled."""
-
-    # Loading quickly leans on Numba's insides, so it serves only the releases it was tested with.
-    LOADS_QUICKLY = numba.version_info.short == (0, 68)
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            if not self.LOADS_QUICKLY:
-                return super().load_overload(signature, context)
-            # Spare the import of all of Numba's compiler, a fifth of a second. Memory management
-            # is all that loaded code links against.
-            rtsys.initialize(context)
-            return self._load_overload(signature, context)
-        except _CACHE_FAULTS:
-            return self._forget()
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        try:
-            super().save_overload(signature, result)
-        except _CACHE_FAULTS as error:
-            self._forget()  # The index is written first, and may now point to older code.
-            _say_uncached(f"{self.cache_path} ({getattr(error, 'strerror', None) or error})")
-
-    def _forget(self) -> None:
-        with suppress(OSError):
-            self.flush()
+def as_rows(x: np.ndarray) -> np.ndarray:
+    """`x` as a contiguous matrix with its last axis kept, copied only if it must be."""
+    return x.ravel().reshape(-1, x.shape[-1])
 
 
 @functools.cache
@@ -70,52 +99,6 @@ def _say_uncached(place: str) -> None:
     )
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile `function` when it is first called."""
-    kernel = numba.njit(function, **(_OPTIONS | options))
-    try:
-        kernel._cache = _Cache(function)
-    except RuntimeError:
-        _say_uncached("the package's folder or the user's cache")
-    return kernel
-
-
-def helper(function: Callable[..., Any], **options: Any) -> Any:
-    """A function that only compiled code calls. It is cached as a part of its callers."""
-    plain = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, **(_OPTIONS | plain | options))
-
-
-def on_all_cores(function: Callable[..., Any]) -> Callable[..., None]:
-    """Compile `function(parts, ...)`, which loops over `prange(parts)`. Callers omit `parts`.
-
-    With one part the function must not enter that loop, so that threads which each own a core
-    can run it side by side.
-    """
-    kernel = compiled(function, parallel=True)
-
-    def launch(*arguments: Any) -> None:
-        parts = thread_count()
-        if parts == 1 or _pool_size == 1:
-            return kernel(1, *arguments)
-        with _pool:  # Some of Numba's thread pools abort the process if entered twice.
-            if parts >= _pool_size:
-                return kernel(_pool_size, *arguments)
-            before = numba.get_num_threads()
-            numba.set_num_threads(parts)
-            try:
-                return kernel(parts, *arguments)
-            finally:
-                numba.set_num_threads(before)
-
-    return launch
-
-
-def as_rows(x: np.ndarray) -> np.ndarray:
-    """`x` as a contiguous matrix with its last axis kept, copied only if it must be."""
-    return x.ravel().reshape(-1, x.shape[-1])
-
-
 class _FirstCompile(event.Listener):
     """Explains the wait. Numba sends this event only when its cache has no answer."""
 
@@ -127,12 +110,4 @@ class _FirstCompile(event.Listener):
         """Numba requires this method."""
 
 
-def _forget_pool() -> None:
-    """GNU OpenMP's threads don't survive a fork, so a forked child runs on one core."""
-    global _pool_size
-    _pool_size = 1
-
-
 event.register("numba:compile", _FirstCompile())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pool)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from zeropoint.kernels.numba.jit import compiled
-from zeropoint.kernels.numba.scalars import softmax_in_place
+from zeropoint.kernels.numba.simd import softmax_in_place
 
 
 def cross_entropy_in_place(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:

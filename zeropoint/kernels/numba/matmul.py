@@ -1,97 +1,123 @@
-"""Products of a few rows with a weight matrix that stays narrow until it is in a register.
+"""Matmuls with a weight that stays quantized until it is in a register.
 
 Decoding is bound by how fast weights arrive from memory. Each thread reads its share as several
 streams that lie far apart, which keeps more requests in flight than one stream does.
 """
 
-import inspect
-
 import numpy as np
-from numba import prange
 
 from zeropoint.base.threads import thread_count
 from zeropoint.kernels.formats import BFLOAT16, Int8Matrix, Matrix
-from zeropoint.kernels.numba import gemm as panels
-from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper, on_all_cores
-from zeropoint.kernels.numba.simd import (
-    LANES,
-    load,
-    multiply_add,
-    prefetch,
-    splat,
-    store,
-    total,
-)
-from zeropoint.kernels.numpy import matmul as products
+from zeropoint.kernels.numba import gemm
+from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper
+from zeropoint.kernels.numba.pool import in_numpy, launch, launch_parts
+from zeropoint.kernels.numba.simd import LANES, load, multiply_add, prefetch, splat, store, total
+from zeropoint.kernels.numpy import matmul
 
 _STEP = 4 * LANES
 _AHEAD = 512  # bytes between what a stream reads and what it asks for
-_MOST_ROWS = 48  # With more rows than this, widening the weights for BLAS is faster.
-_with_blas = inspect.unwrap(products.linear)
+_MOST_ROWS = 48  # With more rows than this, a GEMM is faster than streaming the weights.
+_LEAST_PART, _LARGE_PART = 1 << 14, 1 << 21  # weights for one call of one thread
 
 
 def linear(
     x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
 ) -> np.ndarray:
-    if not (stored := streamed(weight, x.size // (x.shape[-1] or 1))):
-        return _many_rows(x, weight, bias, residual)
-    result = np.empty((*x.shape[:-1], weight.shape[0]), np.float32)
-    bias = NOTHING if bias is None else bias
-    residual = NOTHING if residual is None else residual.ravel()
-    _linear(x.ravel(), *stored, bias, residual, result.ravel())
-    return result
-
-
-def streamed(weight: Matrix, rows: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The values and scales for `linear_part`, if that suits this matrix and so many rows."""
-    values, scales = _stored(weight)
-    if values is None or rows > _MOST_ROWS or weight.shape[1] % _STEP:
-        return None
-    return values, scales
-
-
-def _many_rows(
-    x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
-) -> np.ndarray:
-    if not _suits_panels(weight):
-        return _with_blas(x, weight, bias, residual)
-    result = np.empty((*x.shape[:-1], len(weight)), np.float32)
-    residual = NOTHING if residual is None else np.asarray(residual, np.float32).ravel()
-    panels.panel_product(as_rows(result), as_rows(x), *_stored(weight), True, residual)
-    if bias is not None:
-        result += bias
+    (values, scales), (outputs, width) = _stored(weight), weight.shape
+    is_few = values is not None and x.size <= _MOST_ROWS * width and width and not width % _STEP
+    is_float32 = all(term is None or term.dtype == np.float32 for term in (bias, residual))
+    if not is_float32 or not (is_few or _suits_gemm(weight)):
+        return in_numpy(matmul.linear, x, weight, bias, residual)
+    result = np.empty((*x.shape[:-1], outputs), np.float32)
+    bias, residual = (NOTHING if term is None else term.ravel() for term in (bias, residual))
+    if is_few:
+        operands = x.ravel(), values, scales, bias, residual, result.ravel()
+        launch_parts(_linear, _parts(outputs * width), *operands)
+    else:
+        launch(gemm.gemm, as_rows(result), as_rows(x), values, scales, True, bias, residual)
     return result
 
 
 def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
-    if not _suits_panels(weight):
-        return inspect.unwrap(products.linear_input_gradient)(gradient, weight)
+    if not _suits_gemm(weight):
+        return in_numpy(matmul.linear_input_gradient, gradient, weight)
     result = np.empty((len(gradient), weight.shape[1]), np.float32)
-    panels.panel_product(result, as_rows(gradient), *_stored(weight), False, NOTHING)
+    gemm.gemm(result, as_rows(gradient), *_stored(weight), False, NOTHING, NOTHING)
     return result
 
 
-def _suits_panels(weight: Matrix) -> bool:
-    is_even = all(size and not size % panels.WIDTH for size in weight.shape)
-    is_readable = _stored(weight)[0] is not None
-    return is_even and is_readable and panels.SUITS_THIS_CPU and thread_count() == 1
+def add_linear(
+    out: np.ndarray, start: int, x: np.ndarray, weight: np.ndarray, scale: float
+) -> np.ndarray:
+    (outputs, rank), is_few = weight.shape, x.size <= _MOST_ROWS * weight.shape[1]
+    is_plain = out.flags.c_contiguous and x.dtype == weight.dtype == np.float32
+    if not is_plain or (not is_few and (outputs % _STEP or rank > 2 * LANES)):
+        return in_numpy(matmul.add_linear, out, start, x, weight, scale)
+    if is_few:
+        operands = as_rows(out), start, as_rows(x), as_rows(weight), float(scale)
+        launch_parts(_add_few_rows, thread_count(), *operands)
+    else:
+        _add_many_rows(as_rows(out), start, as_rows(scale * x), np.ascontiguousarray(weight.T))
+    return out
+
+
+def embedding(ids: np.ndarray, weight: Matrix) -> np.ndarray:
+    values, scales = _stored(weight)
+    if values is None or weight.shape[1] % LANES:
+        return in_numpy(matmul.embedding, ids, weight)
+    result = np.empty((*ids.shape, weight.shape[1]), np.float32)
+    launch(_dequantize_rows, as_rows(result), values, scales, ids.ravel())
+    return result
 
 
 def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
     values, scales = _stored(weight)
     if values is None or out.shape[1] % LANES:
-        return inspect.unwrap(products.dequantize_into)(out, weight)
-    _dequantize(out, values, scales)
+        return in_numpy(matmul.dequantize_into, out, weight)
+    _dequantize_rows(out, values, scales, np.arange(len(out)))
 
 
-def add_product(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
-    if right.shape[1] % _STEP or len(right) > 2 * LANES or not out.flags.c_contiguous:
-        return inspect.unwrap(products.add_product)(out, start, left, right)
-    _add_product(out, start, np.ascontiguousarray(left), np.ascontiguousarray(right))
+def _parts(size: int) -> int:
+    """A part for each thread, or several if they are large, so that a quick thread takes more."""
+    threads = thread_count()
+    if size < threads * _LEAST_PART:
+        return max(size // _LEAST_PART, 1)
+    return threads * max(size // (threads * _LARGE_PART), 1)
+
+
+def _suits_gemm(weight: Matrix) -> bool:
+    is_even = all(size and not size % gemm.WIDTH for size in weight.shape)
+    is_readable = _stored(weight)[0] is not None
+    return is_even and is_readable and gemm.SUITS_THIS_CPU and thread_count() == 1
 
 
 @compiled
-def _add_product(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
+def _add_few_rows(
+    part: int,
+    parts: int,
+    out: np.ndarray,
+    start: int,
+    x: np.ndarray,
+    weight: np.ndarray,
+    scale: float,
+) -> None:
+    outputs, rank = weight.shape
+    whole = rank // LANES * LANES
+    for row in range(len(out)):
+        inputs, result = x[row], out[row, start:]
+        for output in range(outputs * part // parts, outputs * (part + 1) // parts):
+            prefetch(weight, output * rank + _AHEAD)
+            sums = splat(0)
+            for k in range(0, whole, LANES):
+                sums = multiply_add(load(inputs, k), load(weight, output * rank + k), sums)
+            term = total(sums)
+            for k in range(whole, rank):
+                term += inputs[k] * weight[output, k]
+            result[output] += np.float32(scale) * term
+
+
+@compiled
+def _add_many_rows(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
     """One pass over `out`, where BLAS would write the product and NumPy read it again."""
     depth, width = right.shape
     for row in range(len(out)):
@@ -121,32 +147,18 @@ def _stored(weight: Matrix) -> tuple[np.ndarray | None, np.ndarray]:
 
 
 @compiled
-def _dequantize(out: np.ndarray, values: np.ndarray, scales: np.ndarray) -> None:
-    width = out.shape[1]
-    for row in range(len(out)):
-        scale = splat(scales[row] if len(scales) else np.float32(1))
-        for index in range(row * width, (row + 1) * width, LANES):
-            store(out, index, load(values, index) * scale)
-
-
-@on_all_cores
-def _linear(
-    parts: int,
-    x: np.ndarray,
-    weight: np.ndarray,
-    scales: np.ndarray,
-    bias: np.ndarray,
-    residual: np.ndarray,
-    out: np.ndarray,
+def _dequantize_rows(
+    out: np.ndarray, values: np.ndarray, scales: np.ndarray, rows: np.ndarray
 ) -> None:
-    if parts == 1:
-        return linear_part(np.int64(0), parts, x, weight, scales, bias, residual, out)
-    for part in prange(parts):
-        linear_part(np.int64(part), parts, x, weight, scales, bias, residual, out)
+    width = out.shape[1]
+    for index in range(len(rows)):
+        scale = splat(scales[rows[index]] if len(scales) else np.float32(1))
+        for k in range(0, width, LANES):
+            store(out, index * width + k, load(values, rows[index] * width + k) * scale)
 
 
-@helper
-def linear_part(
+@compiled
+def _linear(
     part: int,
     parts: int,
     x: np.ndarray,

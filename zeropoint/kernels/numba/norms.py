@@ -4,24 +4,24 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper
+from zeropoint.kernels.numba.pool import launch
 
 
 def normalize(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, eps: float, centre: bool
 ) -> np.ndarray:
     result = np.empty(x.shape, float32)
-    normalize_into(
-        x.ravel(), weight, NOTHING if bias is None else bias, eps, centre, result.ravel()
-    )
+    offset = NOTHING if bias is None else bias
+    launch(_normalize, x.ravel(), weight, offset, eps, centre, result.ravel())
     return result
 
 
 def normalize_backward(
     gradient: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, centre: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    to_x, to_weight = np.empty(x.shape, float32), np.zeros(len(weight), float32)
-    _backward(as_rows(gradient), as_rows(x), weight, eps, centre, as_rows(to_x), to_weight)
-    return to_x, to_weight
+    grad_x, grad_weight = np.empty(x.shape, float32), np.zeros(len(weight), float32)
+    _backward(as_rows(gradient), as_rows(x), weight, eps, centre, as_rows(grad_x), grad_weight)
+    return grad_x, grad_weight
 
 
 @helper
@@ -37,7 +37,7 @@ def _mean_and_scale(row: np.ndarray, eps: float, centre: bool) -> tuple[float32,
 
 
 @compiled
-def normalize_into(
+def _normalize(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, centre: bool, out: np.ndarray
 ) -> None:
     width = len(weight)
@@ -57,8 +57,8 @@ def _backward(
     weight: np.ndarray,
     eps: float,
     centre: bool,
-    to_x: np.ndarray,
-    to_weight: np.ndarray,
+    grad_x: np.ndarray,
+    grad_weight: np.ndarray,
 ) -> None:
     width = len(weight)
     for row in range(len(x)):
@@ -66,11 +66,11 @@ def _backward(
         along = level = float32(0)
         for i in range(width):
             unit = (x[row, i] - mean) * scale
-            to_weight[i] += gradient[row, i] * unit
+            grad_weight[i] += gradient[row, i] * unit
             along += gradient[row, i] * weight[i] * unit
             level += gradient[row, i] * weight[i]
         along /= float32(width)
         level = level / float32(width) if centre else float32(0)
         for i in range(width):
             unit = (x[row, i] - mean) * scale
-            to_x[row, i] = (gradient[row, i] * weight[i] - unit * along - level) * scale
+            grad_x[row, i] = (gradient[row, i] * weight[i] - unit * along - level) * scale

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.kernels.numba.jit import compiled
-from zeropoint.kernels.numba.scalars import sigmoid
+from zeropoint.kernels.numba.simd import sigmoid
 
 _ONE, _TWO = float32(1), float32(2)
 
@@ -39,15 +39,15 @@ def gru_step_backward(
     gradient: np.ndarray,
     state: np.ndarray,
     gates: np.ndarray,
-    to_input: np.ndarray,
-    to_state: np.ndarray,
+    grad_input: np.ndarray,
+    grad_state: np.ndarray,
 ) -> None:
     batch, units = state.shape
     for row in range(batch):
         reset, update, candidate = gates[0, row], gates[1, row], gates[2, row]
         carried, old, upstream = gates[3, row], state[row], gradient[row]
-        inputs, states = to_input[row], to_state[row]
-        to_update, to_candidate, to_carried = (
+        inputs, states = grad_input[row], grad_state[row]
+        grad_update, grad_candidate, grad_carried = (
             inputs[units:],
             inputs[2 * units :],
             states[2 * units :],
@@ -55,11 +55,11 @@ def gru_step_backward(
         # Loops that touch few arrays are the ones that LLVM vectorises.
         for i in range(units):
             through = upstream[i] * (_ONE - update[i])
-            to_candidate[i] = through * (_ONE - candidate[i] * candidate[i])
-            to_update[i] = through * update[i] * (old[i] - candidate[i])
+            grad_candidate[i] = through * (_ONE - candidate[i] * candidate[i])
+            grad_update[i] = through * update[i] * (old[i] - candidate[i])
         for i in range(units):
-            to_carried[i] = to_candidate[i] * reset[i]
-            inputs[i] = to_carried[i] * carried[i] * (_ONE - reset[i])
+            grad_carried[i] = grad_candidate[i] * reset[i]
+            inputs[i] = grad_carried[i] * carried[i] * (_ONE - reset[i])
         for i in range(2 * units):
             states[i] = inputs[i]
         for i in range(units):

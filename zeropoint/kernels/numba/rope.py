@@ -2,23 +2,53 @@
 
 import numpy as np
 
-from zeropoint.kernels.numba.jit import compiled
+from zeropoint.kernels.numba.jit import as_rows, compiled
+from zeropoint.kernels.numba.pool import launch
 
 
-def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> np.ndarray:
-    result = x.copy()
-    rotate_in_place(result, cos, sin, heads)
+def sinusoid(
+    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, dtype: np.dtype
+) -> np.ndarray:
+    result = np.empty((*positions.shape, len(frequencies)), dtype)
+    launch(_sinusoid, positions.ravel(), frequencies, is_sine, as_rows(result))
+    return result
+
+
+def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> np.ndarray:
+    result = np.empty(x.shape, np.float32)
+    tables = (table.ravel() for table in (cos, sin))
+    launch(_rope, as_rows(x), *tables, cos.shape[2], heads, x.shape[2], as_rows(result))
     return result
 
 
 @compiled
-def rotate_in_place(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> None:
-    pairs = cos.shape[2]
-    for row in range(x.shape[0]):
-        for time in range(x.shape[1]):
-            c, s = cos[row, time], sin[row, time]
-            for head in range(heads):
-                first, second = x[row, time, head, :pairs], x[row, time, head, pairs:]
-                for i in range(pairs):
-                    a, b = first[i], second[i]
-                    first[i], second[i] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+def _sinusoid(
+    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, out: np.ndarray
+) -> None:
+    for token in range(len(positions)):
+        for i in range(len(frequencies)):
+            angle = positions[token] * frequencies[i]
+            out[token, i] = np.sin(angle) if is_sine else np.cos(angle)
+
+
+@compiled
+def _rope(
+    x: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    pairs: int,
+    heads: int,
+    all_heads: int,
+    out: np.ndarray,
+) -> None:
+    """Each row of x is one head of one token."""
+    for token in range(len(x) // all_heads):
+        c, s = cos[token * pairs :], sin[token * pairs :]
+        for head in range(all_heads):
+            row, result = x[token * all_heads + head], out[token * all_heads + head]
+            for i in range(len(row)):
+                result[i] = row[i]
+            first, second = result[:pairs], result[pairs:]
+            for i in range(pairs if head < heads else 0):
+                a, b = first[i], second[i]
+                first[i], second[i] = a * c[i] - b * s[i], b * c[i] + a * s[i]

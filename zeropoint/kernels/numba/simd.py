@@ -1,4 +1,4 @@
-"""Eight float32 numbers as one value, for use inside compiled functions.
+"""SIMD building blocks: vectors of eight float32, and an exp and a softmax that vectorise.
 
 LLVM's own vectoriser won't keep a tile of sums in registers, so the hot loops say what they mean
 with these. They are LLVM's portable vectors: one register with AVX2, two on Arm. Nothing here
@@ -7,12 +7,17 @@ checks bounds, and an index counts elements from the start of a C-contiguous arr
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numpy import float32
+
+from zeropoint.kernels.numba.jit import helper
 
 LANES = 8
 
@@ -170,3 +175,52 @@ def _define(function: Callable[..., Any], instruction: str) -> None:
 
 _define(operator.add, "fadd")
 _define(operator.mul, "fmul")
+
+
+# The order of the steps in `exp` carries its precision.
+_in_order = partial(helper, fastmath={"contract"}, forceinline=True)
+
+
+@_in_order
+def exp(x: float32) -> float32:
+    """e^x within 3e-7 of its value, as 2^n * e^r with r near zero. x is clamped to [-60, 60].
+
+    The lower bound keeps results far from the subnormal numbers, which CPUs are slow with.
+    """
+    x = float32(-60) if x < float32(-60) else x
+    x = float32(60) if x > float32(60) else x
+    shifted = x * float32(1.44269504) + float32(12583039)  # 1.5 * 2^23 + 127 rounds to an integer
+    n = shifted - float32(12583039)
+    r = x - n * float32(0.693359375) + n * float32(2.12194440e-4)  # ln 2, in two parts
+    series = float32(1 / 720) * r + float32(1 / 120)
+    series = (series * r + float32(1 / 24)) * r + float32(1 / 6)
+    series = ((series * r + float32(0.5)) * r + float32(1)) * r + float32(1)
+    return series * np.int32(float32(shifted).view(np.int32) << 23).view(float32)
+
+
+@_in_order
+def sigmoid(x: float32) -> float32:
+    return float32(1) / (float32(1) + exp(-x))
+
+
+@helper
+def largest(row: np.ndarray) -> float32:
+    """The maximum, found among the bit patterns as integers, for that loop vectorises."""
+    best = np.int32(-(2**31))
+    for index in range(len(row)):
+        bits = float32(row[index]).view(np.int32)
+        best = max(best, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    return np.int32(best ^ ((best >> 31) & 0x7FFFFFFF)).view(float32)
+
+
+@helper
+def softmax_in_place(row: np.ndarray) -> float32:
+    """Turn `row` into probabilities, and return the log of the sum of its exponentials."""
+    peak, total = largest(row), float32(0)
+    for index in range(len(row)):
+        row[index] = exp(row[index] - peak)
+        total += row[index]
+    inverse = float32(1) / total
+    for index in range(len(row)):
+        row[index] *= inverse
+    return peak + np.log(total)

@@ -1,10 +1,11 @@
 """Routing without the whole matrix of costs, and merging without a matrix product."""
 
 import numpy as np
-from numba import prange
 from numpy import float32
 
-from zeropoint.kernels.numba.jit import compiled, helper, on_all_cores
+from zeropoint.base.threads import thread_count
+from zeropoint.kernels.numba.jit import compiled, helper
+from zeropoint.kernels.numba.pool import launch_parts
 from zeropoint.kernels.numba.simd import LANES, load, multiply_add, splat, store
 from zeropoint.kernels.numpy.slots import AGE, COUNT, MASS, SENIORITY, SPREAD, TOLERANCE
 
@@ -25,7 +26,7 @@ def route(
     order = np.argsort(lightness)
     ranked = _rank(points, np.ascontiguousarray(metric), lightness, order)
     scores = np.empty(order.shape, np.int32)
-    _score(ranked, order, scores)
+    launch_parts(_score, thread_count(), *ranked, order, scores)
     dropped = np.argsort(scores, kind="stable")[:, : shape[2] - slots].copy()
     return _assign(ranked, order, dropped).reshape(shape)
 
@@ -63,20 +64,18 @@ def _rank(
     return tiles, lengths, lights
 
 
-@on_all_cores
-def _score(parts: int, ranked: Arrays, order: np.ndarray, scores: np.ndarray) -> None:
-    if parts == 1:
-        return _score_part(np.int64(0), parts, ranked, order, scores)
-    for part in prange(parts):
-        _score_part(np.int64(part), parts, ranked, order, scores)
-
-
-@helper
-def _score_part(
-    part: int, parts: int, ranked: Arrays, order: np.ndarray, scores: np.ndarray
+@compiled
+def _score(
+    part: int,
+    parts: int,
+    tiles: np.ndarray,
+    lengths: np.ndarray,
+    lightness: np.ndarray,
+    order: np.ndarray,
+    scores: np.ndarray,
 ) -> None:
     """Each entry's least cost to a heavier one."""
-    banks, size = order.shape
+    (banks, size), ranked = order.shape, (tiles, lengths, lightness)
     costs, ranks = np.empty((_ROWS, size + _COLUMNS), float32), np.empty(_ROWS, np.int64)
     for bank in range(banks):
         lights = ranked[2][bank]
@@ -204,9 +203,9 @@ def _merge(
 
 @compiled
 def _merge_backward(
-    to_keys: np.ndarray,
-    to_values: np.ndarray,
-    to_stats: np.ndarray,
+    grad_keys: np.ndarray,
+    grad_values: np.ndarray,
+    grad_stats: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     stats: np.ndarray,
@@ -219,21 +218,21 @@ def _merge_backward(
     result = np.empty_like(keys), np.empty_like(values), np.empty_like(stats)
     for b, h, entry in np.ndindex(keys.shape[:3]):
         slot = np.uint64(destination[b, h, entry])
-        mass, to_spread = merged[b, h, slot, MASS], to_stats[b, h, slot, SPREAD]
+        mass, grad_spread = merged[b, h, slot, MASS], grad_stats[b, h, slot, SPREAD]
         share = stats[b, h, entry, MASS] / mass
-        moved = to_spread * (stats[b, h, entry, SPREAD] - merged[b, h, slot, SPREAD])
+        moved = grad_spread * (stats[b, h, entry, SPREAD] - merged[b, h, slot, SPREAD])
         for i in range(keys.shape[3]):
             offset = keys[b, h, entry, i] - mean_keys[b, h, slot, i]
-            pull = to_spread * offset * metric[h, i] * metric[h, i]
-            moved += (to_keys[b, h, slot, i] + pull) * offset
-            result[0][b, h, entry, i] = (to_keys[b, h, slot, i] + float32(2) * pull) * share
+            pull = grad_spread * offset * metric[h, i] * metric[h, i]
+            moved += (grad_keys[b, h, slot, i] + pull) * offset
+            result[0][b, h, entry, i] = (grad_keys[b, h, slot, i] + float32(2) * pull) * share
         for i in range(keys.shape[3]):
-            moved += to_values[b, h, slot, i] * (
+            moved += grad_values[b, h, slot, i] * (
                 values[b, h, entry, i] - mean_values[b, h, slot, i]
             )
-            result[1][b, h, entry, i] = to_values[b, h, slot, i] * share
+            result[1][b, h, entry, i] = grad_values[b, h, slot, i] * share
         for column in range(4):
-            result[2][b, h, entry, column] = to_stats[b, h, slot, column]
+            result[2][b, h, entry, column] = grad_stats[b, h, slot, column]
         result[2][b, h, entry, MASS] += moved / mass
         result[2][b, h, entry, SPREAD] *= share
     return result

@@ -1,11 +1,10 @@
 """An optimizer's step in one pass over memory."""
 
-import inspect
-
 import numpy as np
 from numpy import float32
 
 from zeropoint.kernels.numba.jit import compiled
+from zeropoint.kernels.numba.pool import in_numpy
 from zeropoint.kernels.numpy import updates
 
 
@@ -13,7 +12,7 @@ def adam_update(
     values: np.ndarray, gradient: np.ndarray, m: np.ndarray, v: np.ndarray, *settings: float
 ) -> None:
     if not values.flags.c_contiguous or not values.shape == gradient.shape == m.shape == v.shape:
-        return inspect.unwrap(updates.adam_update)(values, gradient, m, v, *settings)
+        return in_numpy(updates.adam_update, values, gradient, m, v, *settings)
     _adam(values.ravel(), gradient.ravel(), m.ravel(), v.ravel(), settings)
 
 

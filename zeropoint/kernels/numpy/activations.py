@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.replay import recordable
 
 # GELU is x times the normal distribution's integral. The "tanh" form stands in for that integral
 # with sigmoid(LINEAR * x + CUBIC * x^3).
@@ -22,6 +23,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(np.minimum(-x, 88.0)))
 
 
+@recordable(lambda x: (*x.shape[:-1], x.shape[-1] // 2))
 @dispatched
 def swiglu(x: np.ndarray) -> np.ndarray:
     """silu(gate) * up, where gate and up are the two halves of the last axis."""
@@ -36,11 +38,12 @@ def swiglu(x: np.ndarray) -> np.ndarray:
 @dispatched
 def swiglu_backward(gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
     gate, up = np.split(x, 2, axis=-1)
-    opening = sigmoid(gate)
-    through = gradient * opening
-    return np.concatenate([through * up * (1 + gate * (1 - opening)), through * gate], axis=-1)
+    probability = sigmoid(gate)
+    through = gradient * probability
+    return np.concatenate([through * up * (1 + gate * (1 - probability)), through * gate], axis=-1)
 
 
+@recordable()
 @dispatched
 def gelu(x: np.ndarray, exact: bool) -> np.ndarray:
     return x * (_normal_integral(x) if exact else sigmoid(x * (LINEAR + CUBIC * x * x)))
@@ -50,8 +53,8 @@ def gelu(x: np.ndarray, exact: bool) -> np.ndarray:
 def gelu_backward(gradient: np.ndarray, x: np.ndarray, exact: bool) -> np.ndarray:
     if exact:
         return gradient * (_normal_integral(x) + x * _normal_density(x))
-    opening = sigmoid(x * (LINEAR + CUBIC * x * x))
-    return gradient * opening * (1 + x * (1 - opening) * (LINEAR + 3 * CUBIC * x * x))
+    probability = sigmoid(x * (LINEAR + CUBIC * x * x))
+    return gradient * probability * (1 + x * (1 - probability) * (LINEAR + 3 * CUBIC * x * x))
 
 
 def _normal_density(x: np.ndarray) -> np.ndarray:

@@ -1,55 +1,111 @@
 """Causal attention, a block of queries at a time, so that memory grows linearly with length.
 
 Queries, keys and values arrive packed as (batch, time, heads + 2 * kv_heads, head_dim). The
-`group = heads / kv_heads` query heads that share keys become neighbouring rows of one product.
+`group = heads / kv_heads` query heads that share keys become neighbouring rows of one matmul.
+Scores are `scale` * q.k, and a query sees the last `window` tokens, itself included.
 """
 
-import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.replay import recordable
 
+NO_WINDOW = 1 << 40
 _BLOCK = 64
 
 
+def mixed_shape(qkv: np.ndarray, kv_heads: int) -> tuple[int, int, int]:
+    """That of attention's result, with the heads side by side."""
+    batch, time, packed, head_dim = qkv.shape
+    return batch, time, (packed - 2 * kv_heads) * head_dim
+
+
+@dispatched
+def attention(
+    qkv: np.ndarray, kv_heads: int, scale: float, window: int, dropout: float, seed: int
+) -> np.ndarray:
+    """Attention over whole sequences: (batch, time, heads * head_dim)."""
+    queries, keys, values = unpack(qkv, kv_heads, scale)
+    result = np.empty_like(queries)
+    for rows, seen, weights, kept in _blocks(queries, keys, qkv.shape[1], window, dropout, seed):
+        if kept is not None:
+            weights *= kept
+        np.matmul(weights, values[seen], out=result[rows])
+    return ungroup(result, qkv.shape[1]).reshape(*qkv.shape[:2], -1)
+
+
+@dispatched
+def attention_backward(
+    gradient: np.ndarray,
+    qkv: np.ndarray,
+    kv_heads: int,
+    scale: float,
+    window: int,
+    dropout: float,
+    seed: int,
+) -> np.ndarray:
+    """The gradient of qkv. The attention weights are computed again, not stored."""
+    batch, time, _, head_dim = qkv.shape
+    queries, keys, values = unpack(qkv, kv_heads, scale)
+    gradient = group(gradient.reshape(batch, time, -1, head_dim), kv_heads)
+    grad_queries = np.empty_like(queries)
+    grad_keys, grad_values = np.zeros((2, *keys.shape), qkv.dtype)
+    for rows, seen, weights, kept in _blocks(queries, keys, time, window, dropout, seed):
+        grad_scores = gradient[rows] @ values[seen].mT
+        if kept is not None:
+            grad_scores *= kept
+        grad_values[seen] += (weights if kept is None else weights * kept).mT @ gradient[rows]
+        softmax_backward_in_place(grad_scores, weights)
+        np.matmul(grad_scores, keys[seen], out=grad_queries[rows])
+        grad_keys[seen] += grad_scores.mT @ queries[rows]
+    grad_queries *= scale
+    parts = ungroup(grad_queries, time), grad_keys.swapaxes(1, 2), grad_values.swapaxes(1, 2)
+    return np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype))
+
+
+@recordable(lambda qkv, keys, *_: mixed_shape(qkv, keys.shape[1]))
 @dispatched
 def cached_attention(
-    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: np.ndarray, count: np.ndarray
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    start: np.ndarray,
+    count: np.ndarray,
+    scale: float,
+    window: int,
 ) -> np.ndarray:
-    """Append each row's first `count` keys and values at `start`, then attend to all so far.
+    """Append each row's first `count` keys and values at `start`, then attend.
 
     `keys` and `values` are (batch, kv_heads, capacity, head_dim). Padding gets zeros.
     """
-    batch, time, packed, head_dim = qkv.shape
-    kv_heads = keys.shape[1]
-    result = np.zeros((batch, time, packed - 2 * kv_heads, head_dim), qkv.dtype)
+    result = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype)
     for row, (first, new) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
-        if new == 0:
-            continue
         if new == 1:
-            _step(
-                qkv[row, 0], keys[row, :, : first + 1], values[row, :, : first + 1], result[row, 0]
-            )
-            continue
-        queries, new_keys, new_values = unpack(qkv[row : row + 1, :new], kv_heads)
-        keys[row, :, first : first + new] = new_keys[0]
-        values[row, :, first : first + new] = new_values[0]
-        mixed = np.empty_like(queries)
-        for rows, weights, _ in blocks(queries, keys[row : row + 1, :, : first + new], new):
-            np.matmul(weights, values[row, :, : weights.shape[-1]], out=mixed[:, :, rows])
-        result[row, :new] = ungroup(mixed, new)[0]
-    return result.reshape(batch, time, -1)
+            visible = np.s_[row, :, max(first + 1 - window, 0) : first + 1]
+            _one_token(qkv[row, 0], keys[visible], values[visible], scale, result[row, 0])
+        elif new:
+            queries, *added = unpack(qkv[row : row + 1, :new], keys.shape[1], scale)
+            own_keys, own_values = (x[row : row + 1, :, : first + new] for x in (keys, values))
+            own_keys[:, :, first:], own_values[:, :, first:] = added
+            mixed = np.empty_like(queries)
+            for rows, seen, weights, _ in _blocks(queries, own_keys, new, window):
+                np.matmul(weights, own_values[seen], out=mixed[rows])
+            result[row, :new] = ungroup(mixed, new).reshape(new, -1)
+    return result
 
 
-def _step(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
-    """The same for one token, in as few calls as can be: decoding is bound by their number."""
+def _one_token(
+    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float, out: np.ndarray
+) -> None:
+    """The same in as few calls as can be, since their number bounds decoding in NumPy."""
     kv_heads, _, head_dim = keys.shape
     keys[:, -1], values[:, -1] = qkv[-2 * kv_heads : -kv_heads], qkv[-kv_heads:]
     weights = qkv[: -2 * kv_heads].reshape(kv_heads, -1, head_dim) @ keys.mT
+    weights *= scale
     weights -= np.maximum.reduce(weights, -1, keepdims=True)
-    weights *= head_dim**-0.5
     np.exp(weights, out=weights)
     weights /= np.add.reduce(weights, -1, keepdims=True)
     np.matmul(weights, values, out=out.reshape(kv_heads, -1, head_dim))
@@ -74,9 +130,11 @@ def softmax_backward_in_place(gradient: np.ndarray, weights: np.ndarray) -> None
     gradient *= weights
 
 
-def unpack(qkv: np.ndarray, kv_heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Grouped queries, divided by sqrt(head_dim), and (batch, kv_heads, time, head_dim) views."""
-    queries = group(qkv[:, :, : -2 * kv_heads] / math.sqrt(qkv.shape[-1]), kv_heads)
+def unpack(
+    qkv: np.ndarray, kv_heads: int, scale: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Grouped queries times `scale`, and (batch, kv_heads, time, head_dim) views of k and v."""
+    queries = group(qkv[:, :, : -2 * kv_heads] * scale, kv_heads)
     by_head = qkv.swapaxes(1, 2)
     return queries, by_head[:, -2 * kv_heads : -kv_heads], by_head[:, -kv_heads:]
 
@@ -95,18 +153,35 @@ def ungroup(x: np.ndarray, time: int) -> np.ndarray:
     return x.reshape(batch, kv_heads, time, -1).swapaxes(1, 2).reshape(batch, time, -1, head_dim)
 
 
-def blocks(
-    queries: np.ndarray, keys: np.ndarray, time: int, dropout: float = 0.0, seed: int = 0
-) -> Iterator[tuple[slice, np.ndarray, np.ndarray | None]]:
-    """For each block: its rows, their weights over the keys so far, and their dropout factors."""
+class _Block(NamedTuple):
+    rows: tuple[slice, ...]  # the index of its queries
+    seen: tuple[slice, ...]  # and of the keys that any of them sees
+    weights: np.ndarray
+    kept: np.ndarray | None  # dropout's factor for each weight
+
+
+def _blocks(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    time: int,
+    window: int,
+    dropout: float = 0.0,
+    seed: int = 0,
+) -> Iterator[_Block]:
+    """The attention weights of the last `time` tokens."""
     group_size, earlier = queries.shape[2] // time, keys.shape[2] - time
     for first in range(0, time, _BLOCK):
-        last = min(first + _BLOCK, time)
-        rows = slice(first * group_size, last * group_size)
-        weights = np.matmul(queries[:, :, rows], keys[:, :, : earlier + last].mT, order="C")
+        last, oldest = min(first + _BLOCK, time), max(earlier + first + 1 - window, 0)
+        rows = np.s_[:, :, first * group_size : last * group_size]
+        seen = np.s_[:, :, oldest : earlier + last]
+        weights = np.matmul(queries[rows], keys[seen].mT, order="C")
+        if (edge := earlier + last - window - oldest) > 0:  # keys that some of the block can't see
+            positions = earlier + np.arange(first, last).repeat(group_size)[:, None]
+            is_too_old = positions - np.arange(oldest, oldest + edge) >= window
+            np.copyto(weights[..., :edge], -np.inf, where=is_too_old)
         causal_softmax_in_place(weights, group_size)
         kept = None
         if dropout:
             draws = np.random.default_rng([seed, first]).random(weights.shape, np.float32)
             kept = (draws >= dropout) / weights.dtype.type(1 - dropout)
-        yield rows, weights, kept
+        yield _Block(rows, seen, weights, kept)

@@ -35,16 +35,16 @@ def convolve_backward(
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     """The gradients of x, the weight and the bias. Patches are made again, not stored."""
     window, matrix = weight.shape[:2], weight.reshape(-1, weight.shape[-1])
-    to_x = np.zeros(x.shape, gradient.dtype) if needs_x else None
-    to_matrix = np.zeros(matrix.shape, gradient.dtype)
-    to_bias = np.zeros(matrix.shape[1], gradient.dtype)
+    grad_x = np.zeros(x.shape, gradient.dtype) if needs_x else None
+    grad_matrix = np.zeros(matrix.shape, gradient.dtype)
+    grad_bias = np.zeros(matrix.shape[1], gradient.dtype)
     for images in _tiles(gradient.shape, len(matrix)):
         upstream = gradient[images].reshape(-1, matrix.shape[1])
-        to_matrix += patches(x[images], window, strides).T @ upstream
-        to_bias += np.ones(len(upstream), gradient.dtype) @ upstream
-        if to_x is not None:
-            add_patches(to_x[images], upstream @ matrix.T, window, strides)
-    return to_x, to_matrix.reshape(weight.shape), to_bias
+        grad_matrix += patches(x[images], window, strides).T @ upstream
+        grad_bias += np.ones(len(upstream), gradient.dtype) @ upstream
+        if grad_x is not None:
+            add_patches(grad_x[images], upstream @ matrix.T, window, strides)
+    return grad_x, grad_matrix.reshape(weight.shape), grad_bias
 
 
 @dispatched
@@ -79,9 +79,9 @@ def max_pool_backward(
     """Each window's gradient goes to the first element that equals its `largest`."""
     result, unspent = np.zeros(x.shape, gradient.dtype), gradient.copy()
     views = zip(shifted(x, window, strides), shifted(result, window, strides), strict=True)
-    for view, to_view in views:
+    for view, grad_view in views:
         share = unspent * (view == largest)
-        to_view += share
+        grad_view += share
         unspent -= share
     return result
 

@@ -1,4 +1,4 @@
-"""Products with a weight matrix of shape (out, in), in whichever form it is held."""
+"""Matmuls and lookups with a weight of shape (out, in), in whichever format it is held."""
 
 import functools
 import operator
@@ -8,11 +8,13 @@ import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.formats import Matrix, dequantize, row_tiles
+from zeropoint.kernels.replay import recordable
 
-# A narrow matrix is widened this many numbers at a time, so the copy stays in the CPU's cache.
+# A quantized matrix is dequantized this many numbers at a time, to stay in the CPU's cache.
 _TILE = 1 << 21
 
 
+@recordable(lambda x, weight, *_: (*x.shape[:-1], len(weight)))
 @dispatched
 def linear(
     x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
@@ -23,7 +25,7 @@ def linear(
         result = rows @ weight.T
     else:
         result = np.empty((len(rows), len(weight)), x.dtype)
-        for columns, tile in _widened(weight, x.dtype):
+        for columns, tile in _dequantized_tiles(weight, x.dtype):
             np.matmul(rows, tile.T, out=result[:, columns])
     result = result.reshape(*x.shape[:-1], len(weight))
     if bias is not None:
@@ -38,27 +40,39 @@ def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
     """gradient @ weight, for a gradient of shape (rows, out)."""
     if isinstance(weight, np.ndarray) and weight.dtype.kind == "f":
         return gradient @ weight
-    terms = (gradient[:, columns] @ tile for columns, tile in _widened(weight, gradient.dtype))
+    terms = (
+        gradient[:, columns] @ tile for columns, tile in _dequantized_tiles(weight, gradient.dtype)
+    )
     return functools.reduce(operator.iadd, terms)
 
 
+@recordable()
 @dispatched
-def add_product(out: np.ndarray, start: int, left: np.ndarray, right: np.ndarray) -> None:
-    """Add left @ right, whose shared side is short, to the columns of `out` from `start` on."""
-    out[:, start : start + right.shape[1]] += left @ right
+def add_linear(
+    out: np.ndarray, start: int, x: np.ndarray, weight: np.ndarray, scale: float
+) -> np.ndarray:
+    """Add scale * x @ weight.T, for a narrow x, to the channels of `out` from `start` on."""
+    out[..., start : start + len(weight)] += (scale * x) @ weight.T
+    return out
+
+
+@recordable(lambda ids, weight: (*ids.shape, weight.shape[1]))
+def embedding(ids: np.ndarray, weight: Matrix) -> np.ndarray:
+    """The rows of `weight` that `ids` name. They must be in range."""
+    return dequantize(weight[ids])
 
 
 @dispatched
 def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
-    """Write the values of a narrow matrix into the float array `out`."""
+    """Write the values of a quantized matrix into the float array `out`."""
     out[...] = dequantize(weight)
 
 
-def _widened(weight: Matrix, dtype: np.dtype) -> Iterator[tuple[slice, np.ndarray]]:
+def _dequantized_tiles(weight: Matrix, dtype: np.dtype) -> Iterator[tuple[slice, np.ndarray]]:
     """Tiles of rows as floats. Each overwrites the one before."""
     buffer = None
     for rows in row_tiles(weight, _TILE):
-        narrow = weight[rows]
-        buffer = np.empty(narrow.shape, dtype) if buffer is None else buffer[: len(narrow)]
-        dequantize_into(buffer, narrow)
+        tile = weight[rows]
+        buffer = np.empty(tile.shape, dtype) if buffer is None else buffer[: len(tile)]
+        dequantize_into(buffer, tile)
         yield rows, buffer

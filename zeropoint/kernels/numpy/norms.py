@@ -3,8 +3,10 @@
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.replay import recordable
 
 
+@recordable()
 @dispatched
 def normalize(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, eps: float, centre: bool
@@ -22,18 +24,18 @@ def normalize_backward(
     gradient: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float, centre: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of x and of the weight."""
-    unit, spread = _standardize(x, eps, centre)
-    to_weight = (gradient * unit).reshape(-1, len(weight)).sum(axis=0)
-    to_x = gradient * weight
-    to_x -= unit * (np.vecdot(to_x, unit)[..., None] / len(weight))
+    unit, std = _standardize(x, eps, centre)
+    grad_weight = (gradient * unit).reshape(-1, len(weight)).sum(axis=0)
+    grad_x = gradient * weight
+    grad_x -= unit * (np.vecdot(grad_x, unit)[..., None] / len(weight))
     if centre:
-        to_x -= to_x.mean(axis=-1, keepdims=True)
-    to_x /= spread
-    return to_x, to_weight
+        grad_x -= grad_x.mean(axis=-1, keepdims=True)
+    grad_x /= std
+    return grad_x, grad_weight
 
 
 def _standardize(x: np.ndarray, eps: float, centre: bool) -> tuple[np.ndarray, np.ndarray]:
     if centre:
         x = x - x.mean(axis=-1, keepdims=True)
-    spread = np.sqrt(np.vecdot(x, x) / x.shape[-1] + eps)[..., None]
-    return x / spread, spread
+    std = np.sqrt(np.vecdot(x, x) / x.shape[-1] + eps)[..., None]
+    return x / std, std

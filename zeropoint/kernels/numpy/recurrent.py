@@ -32,20 +32,20 @@ def gru_step_backward(
     gradient: np.ndarray,
     state: np.ndarray,
     gates: np.ndarray,
-    to_input: np.ndarray,
-    to_state: np.ndarray,
+    grad_input: np.ndarray,
+    grad_state: np.ndarray,
 ) -> None:
     """Fill the gradients of the two terms, given that of the new state.
 
     `gradient` becomes the part that reaches the old state directly.
     """
-    inputs, states = _thirds(to_input), _thirds(to_state)
+    inputs, states = _thirds(grad_input), _thirds(grad_state)
     reset, update, candidate, carried = gates
     through = gradient * (1 - update)
-    inputs[2] = to_candidate = through * (1 - candidate * candidate)
-    states[2] = to_carried = to_candidate * reset
+    inputs[2] = grad_candidate = through * (1 - candidate * candidate)
+    states[2] = grad_carried = grad_candidate * reset
     states[1] = inputs[1] = through * update * (state - candidate)
-    states[0] = inputs[0] = to_carried * carried * (1 - reset)
+    states[0] = inputs[0] = grad_carried * carried * (1 - reset)
     gradient *= update
 
 

@@ -3,11 +3,22 @@
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.replay import recordable
 
 
+@recordable(lambda positions, frequencies, *_: (*positions.shape, len(frequencies)))
+def sinusoid(
+    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, dtype: np.dtype
+) -> np.ndarray:
+    """The sine or cosine of each position times each frequency: (batch, time, pairs)."""
+    angles = positions[..., None] * frequencies  # float64, to stay exact far into a text
+    return (np.sin if is_sine else np.cos)(angles).astype(dtype)
+
+
+@recordable()
 @dispatched
-def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> np.ndarray:
-    """Turn channels i and i + pairs of the first `heads` heads by angle i. The rest is copied.
+def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> np.ndarray:
+    """Rotate channels i and i + pairs of the first `heads` heads by angle i; copy the rest.
 
     x is (batch, time, all heads, head_dim), and cos and sin are (batch, time, pairs).
     """

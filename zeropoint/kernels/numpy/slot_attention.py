@@ -13,6 +13,7 @@ from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.attention import (
     causal_softmax_in_place,
     group,
+    mixed_shape,
     softmax_backward_in_place,
     ungroup,
     unpack,
@@ -27,6 +28,7 @@ from zeropoint.kernels.numpy.slots import (
     write,
     write_backward,
 )
+from zeropoint.kernels.replay import recordable
 
 GATE_BOUND = 6.0  # on the logarithm of a token's mass
 
@@ -88,33 +90,61 @@ def slot_attention_backward(
     queries, tokens = _tokens(qkv, gates, 0, block)
     group_size = queries.shape[2] // time
     gradient = group(gradient.reshape(batch, time, -1, head_dim), len(metric))
-    to_queries, to_terms = np.empty_like(queries), np.zeros((3, len(metric)), qkv.dtype)
-    to_tokens = Entries(*(np.zeros(array.shape, qkv.dtype) for array in tokens))
-    to_pool = to_tokens.part(0, 0)
+    grad_queries, grad_terms = np.empty_like(queries), np.zeros((3, len(metric)), qkv.dtype)
+    grad_tokens = Entries(*(np.zeros(array.shape, qkv.dtype) for array in tokens))
+    grad_pool = grad_tokens.part(0, 0)
     for index, (seen, destination) in reversed(list(enumerate(trace))):
         first = index * block
         rows = np.s_[:, :, first * group_size : (first + block) * group_size]
-        to_queries[rows], to_seen, shares = _read_backward(
+        grad_queries[rows], grad_seen, shares = _read_backward(
             gradient[rows], queries[rows], seen, terms, group_size
         )
-        to_terms += shares
-        _add(to_seen, to_pool)
-        window = to_tokens.part(max(first - block, 0), first + block)
+        grad_terms += shares
+        _add(grad_seen, grad_pool)
+        window = grad_tokens.part(max(first - block, 0), first + block)
         slots = seen.size - window.size
-        _add(window, to_seen.part(slots, seen.size))
-        to_pool = to_seen.part(0, slots)
+        _add(window, grad_seen.part(slots, seen.size))
+        grad_pool = grad_seen.part(0, slots)
         if slots:
             pool = trace[index - 1][0].part(0, destination.shape[-1])
-            to_pool = write_backward(
-                to_pool, pool, seen.part(0, slots), destination, metric, layout
+            grad_pool = write_backward(
+                grad_pool, pool, seen.part(0, slots), destination, metric, layout
             )
-    to_queries /= math.sqrt(head_dim)
-    parts = ungroup(to_queries, time), *(array.swapaxes(1, 2) for array in to_tokens[:2])
-    to_log_mass = (to_tokens.stats[..., MASS] * tokens.stats[..., MASS]).swapaxes(1, 2)
-    to_gates = to_log_mass * (1 - np.tanh(gates / GATE_BOUND) ** 2)
-    return np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype)), to_gates, *to_terms
+    grad_queries /= math.sqrt(head_dim)
+    parts = ungroup(grad_queries, time), *(array.swapaxes(1, 2) for array in grad_tokens[:2])
+    grad_log_mass = (grad_tokens.stats[..., MASS] * tokens.stats[..., MASS]).swapaxes(1, 2)
+    grad_gates = grad_log_mass * (1 - np.tanh(gates / GATE_BOUND) ** 2)
+    return (
+        np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype)),
+        grad_gates,
+        *grad_terms,
+    )
 
 
+@recordable()
+def cached_token_shift(
+    qkv: np.ndarray, shares: np.ndarray, latest: np.ndarray, count: np.ndarray
+) -> np.ndarray:
+    """`token_shift` after the keys and values `latest`, which become each row's last real ones."""
+    result, rows = token_shift(qkv, shares, latest)[0], np.flatnonzero(count)
+    latest[rows] = qkv[rows, count[rows] - 1, -len(shares) :]
+    return result
+
+
+def token_shift(
+    qkv: np.ndarray, shares: np.ndarray, before: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Move keys and values towards the previous token's by `shares`. Also give the whole step.
+
+    `before` (batch, 2 * kv_heads, head_dim) stands for the token before the first.
+    """
+    current, result = qkv[:, :, -len(shares) :], qkv.copy()
+    step = np.concatenate([before[:, None], current[:, :-1]], axis=1) - current
+    result[:, :, -len(shares) :] += shares[:, None] * step
+    return result, step
+
+
+@recordable(lambda qkv, gates, *_: mixed_shape(qkv, gates.shape[-1]))
 @dispatched
 def cached_slot_attention(
     qkv: np.ndarray,
@@ -137,12 +167,12 @@ def cached_slot_attention(
             last = min(first + block - position % block, new)
             if layout.writes_at(position):
                 make_room(memory, row, position, metric, layout)
-            piece = np.s_[row : row + 1, first:last]
-            queries, tokens = _tokens(qkv[piece], gates[piece], position, block)
+            chunk = np.s_[row : row + 1, first:last]
+            queries, tokens = _tokens(qkv[chunk], gates[chunk], position, block)
             mine.put(layout.held(position), tokens)
             seen = mine.part(0, layout.held(position) + tokens.size)
             weights = _weights(queries, seen, terms, heads // len(metric))[0]
-            result[piece], first = ungroup(weights @ seen.values, tokens.size), last
+            result[chunk], first = ungroup(weights @ seen.values, tokens.size), last
     return result.reshape(batch, time, -1)
 
 
@@ -159,7 +189,7 @@ def _tokens(
     qkv: np.ndarray, gates: np.ndarray, position: int, block: int
 ) -> tuple[np.ndarray, Entries]:
     """Grouped queries, and an entry for each token. `gates` is (batch, time, kv_heads)."""
-    queries, keys, values = unpack(qkv, gates.shape[-1])
+    queries, keys, values = unpack(qkv, gates.shape[-1], qkv.shape[-1] ** -0.5)
     stats = np.zeros((*keys.shape[:3], 4), qkv.dtype)
     stats[..., MASS] = np.exp(GATE_BOUND * np.tanh(gates / GATE_BOUND)).swapaxes(1, 2)
     stats[..., COUNT] = 1
@@ -185,18 +215,20 @@ def _read_backward(
 ) -> tuple[np.ndarray, Entries, np.ndarray]:
     """The gradients of one block's queries, of the entries that they read, and of the terms."""
     weights, scale = _weights(queries, seen, terms, group_size)
-    to_scores = np.matmul(gradient, seen.values.mT, order="C")
-    softmax_backward_in_place(to_scores, weights)
-    to_keys = to_scores.mT @ queries
-    to_bias, to_scale = to_scores.sum(axis=2), np.vecdot(to_keys, seen.keys)
-    to_keys *= scale
-    to_stats = np.zeros(seen.stats.shape, gradient.dtype)
-    to_stats[..., SPREAD] = terms.spread_bias[:, None] * to_bias
-    to_stats[..., SPREAD] += terms.spread_scale[:, None] * to_scale
+    grad_scores = np.matmul(gradient, seen.values.mT, order="C")
+    softmax_backward_in_place(grad_scores, weights)
+    grad_keys = grad_scores.mT @ queries
+    grad_bias, grad_scale = grad_scores.sum(axis=2), np.vecdot(grad_keys, seen.keys)
+    grad_keys *= scale
+    grad_stats = np.zeros(seen.stats.shape, gradient.dtype)
+    grad_stats[..., SPREAD] = terms.spread_bias[:, None] * grad_bias
+    grad_stats[..., SPREAD] += terms.spread_scale[:, None] * grad_scale
     spread, log_count = seen.stats[..., SPREAD], np.log(seen.stats[..., COUNT])
-    to_terms = np.sum([to_bias * log_count, to_bias * spread, to_scale * spread], axis=(1, 3))
-    to_seen = Entries(to_keys, weights.mT @ gradient, to_stats)
-    return to_scores @ (seen.keys * scale), to_seen, to_terms
+    grad_terms = np.sum(
+        [grad_bias * log_count, grad_bias * spread, grad_scale * spread], axis=(1, 3)
+    )
+    grad_seen = Entries(grad_keys, weights.mT @ gradient, grad_stats)
+    return grad_scores @ (seen.keys * scale), grad_seen, grad_terms
 
 
 def _add(sums: Entries, terms: Entries) -> None:

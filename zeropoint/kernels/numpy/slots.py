@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
-from zeropoint.kernels.numpy.rope import rotate
+from zeropoint.kernels.numpy.rope import rope
 
 MASS = 0  # the sum of its tokens' gates, which weight every mean
 COUNT = 1  # how many tokens it stands for
@@ -159,9 +159,9 @@ def merge(
 
 @dispatched
 def merge_backward(
-    to_keys: np.ndarray,
-    to_values: np.ndarray,
-    to_stats: np.ndarray,
+    grad_keys: np.ndarray,
+    grad_values: np.ndarray,
+    grad_stats: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     stats: np.ndarray,
@@ -172,22 +172,22 @@ def merge_backward(
     metric: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The gradients of `merge`'s inputs, from those of its results, the inputs and the results."""
-    to_keys, to_values, to_stats, mean_keys, mean_values, merged = (
+    grad_keys, grad_values, grad_stats, mean_keys, mean_values, merged = (
         _gather(array, destination)
-        for array in (to_keys, to_values, to_stats, mean_keys, mean_values, merged)
+        for array in (grad_keys, grad_values, grad_stats, mean_keys, mean_values, merged)
     )
-    share, to_spread = (stats[..., MASS] / merged[..., MASS])[..., None], to_stats[..., SPREAD]
+    share, grad_spread = (stats[..., MASS] / merged[..., MASS])[..., None], grad_stats[..., SPREAD]
     offsets = keys - mean_keys
     pull = offsets * metric[:, None, : keys.shape[-1]] ** 2
     # More mass moves each of the slot's means towards the entry.
-    to_stats[..., MASS] += (
-        np.vecdot(to_keys, offsets)
-        + np.vecdot(to_values, values - mean_values)
-        + to_spread * (stats[..., SPREAD] + np.vecdot(pull, offsets) - merged[..., SPREAD])
+    grad_stats[..., MASS] += (
+        np.vecdot(grad_keys, offsets)
+        + np.vecdot(grad_values, values - mean_values)
+        + grad_spread * (stats[..., SPREAD] + np.vecdot(pull, offsets) - merged[..., SPREAD])
     ) / merged[..., MASS]
-    to_keys += 2 * to_spread[..., None] * pull
-    to_stats[..., SPREAD] *= share[..., 0]
-    return to_keys * share, to_values * share, to_stats
+    grad_keys += 2 * grad_spread[..., None] * pull
+    grad_stats[..., SPREAD] *= share[..., 0]
+    return grad_keys * share, grad_values * share, grad_stats
 
 
 def _grow_older(
@@ -212,7 +212,7 @@ def _grow_older(
 
 
 def _turn(keys: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    return rotate(keys.reshape(1, -1, 1, keys.shape[-1]), cos, sin, 1).reshape(keys.shape)
+    return rope(keys.reshape(1, -1, 1, keys.shape[-1]), cos, sin, 1).reshape(keys.shape)
 
 
 def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -10,11 +10,6 @@ from zeropoint.base.settings import Settings
 from zeropoint.models.decoder import Decoder
 from zeropoint.models.weights import WeightNames
 
-# Limits far above any real model, so that a damaged config is refused before it uses memory.
-MOST_LAYERS = 1024
-MOST_WIDTH = 1 << 20
-MOST_HEAD_WIDTH = 1 << 14
-
 
 @dataclass(frozen=True)
 class Architecture:

@@ -2,18 +2,19 @@
 
 import math
 
+import numpy as np
+
+from zeropoint.autograd import Tensor
 from zeropoint.base.settings import Settings
-from zeropoint.models.architectures import MOST_LAYERS, MOST_WIDTH, Architecture
-from zeropoint.models.attention import Attention
-from zeropoint.models.decoder import Decoder, Layer
-from zeropoint.models.mixers.full import FullAttention
-from zeropoint.models.mlp import GeluMlp, gelu_form
-from zeropoint.models.positions import LearnedPositions
+from zeropoint.models.architectures import Architecture
+from zeropoint.models.attention import Attention, ForwardContext, SoftmaxAttention
+from zeropoint.models.cache import State
+from zeropoint.models.decoder import Decoder, DecoderBlock
+from zeropoint.models.layers import MOST_LAYERS, MOST_WIDTH, GeluMlp, LayerNorm, gelu_form
 from zeropoint.models.weights import WeightNames
-from zeropoint.nn import Embedding
+from zeropoint.nn import Dropout, Embedding
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
-from zeropoint.nn.norms import LayerNorm
 
 DEFAULTS = {
     "vocab_size": 50257,
@@ -50,42 +51,59 @@ NAMES = WeightNames(
 )
 
 
-def build(config: Settings) -> Decoder:
-    config.only(
-        scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
-    )
-    width, heads = config.integer("n_embd", most=MOST_WIDTH), config.integer("n_head")
-    if width % heads:
-        config.refuse("n_head", f"it must divide n_embd, {width}")
-    depth, context = config.integer("n_layer", most=MOST_LAYERS), config.integer("n_positions")
-    hidden = config.integer("n_inner", 4 * width, most=4 * MOST_WIDTH)
-    eps, spread = config.number("layer_norm_epsilon", below=1), config.number("initializer_range")
-    # What is added to the residual stream starts smaller, the more layers add to it.
-    inward, outward = normal(spread), normal(spread / math.sqrt(2 * depth))
+class Block(DecoderBlock):
+    def __init__(self, config: Settings, index: int) -> None:
+        width, heads = config.integer("n_embd"), config.integer("n_head")
+        if width % heads:
+            config.refuse("n_head", f"it must divide n_embd, {width}")
+        head_dim, hidden = width // heads, config.integer("n_inner", 4 * width, most=4 * MOST_WIDTH)
+        scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+        scale /= index + 1 if config.flag("scale_attn_by_inverse_layer_idx") else 1
+        # What is added to the residual stream starts smaller, the more layers add to it.
+        std = config.number("initializer_range")
+        inward, outward = normal(std), normal(std / math.sqrt(2 * config.integer("n_layer")))
 
-    def layer() -> Layer:
-        attention = Attention(
+        self.input_layernorm = _norm(config)
+        self.self_attn = Attention(
             {"qkv_proj": Linear(width, 3 * width, True, inward)},
-            FullAttention(heads, width // heads, config.number("attn_pdrop", below=1)),
+            SoftmaxAttention(heads, head_dim, config.number("attn_pdrop", below=1), scale),
             Linear(width, width, True, outward),
-            width // heads,
+            head_dim,
         )
-        mlp = GeluMlp(
+        self.post_attention_layernorm = _norm(config)
+        self.mlp = GeluMlp(
             Linear(width, hidden, True, inward),
             gelu_form(config, "activation_function"),
             Linear(hidden, width, True, outward),
         )
-        dropout = config.number("resid_pdrop", below=1)
-        return Layer(LayerNorm(width, eps), attention, LayerNorm(width, eps), mlp, dropout)
+        self.dropout = Dropout(config.number("resid_pdrop", below=1))
 
-    return Decoder(
-        Embedding(config.integer("vocab_size"), width, inward),
-        LearnedPositions(context, width, inward),
-        [layer() for _ in range(depth)],
-        LayerNorm(width, eps),
-        context,
-        config.number("embd_pdrop", below=1),
-    )
+    def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), context, cache))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
-ARCHITECTURE = Architecture("GPT2LMHeadModel", DEFAULTS, build, EXAMPLE, NAMES)
+class Gpt2(Decoder):
+    def __init__(self, config: Settings) -> None:
+        config.only(add_cross_attention=False)
+        width, context = config.integer("n_embd", most=MOST_WIDTH), config.integer("n_positions")
+        initializer = normal(config.number("initializer_range"))
+        # Both tables come before the layers, as in the stored order of an optimizer's state.
+        self.embed_tokens = Embedding(config.integer("vocab_size"), width, initializer)
+        self.positions = Embedding(context, width, initializer)
+        self.positions.weight._quantizable = False
+        self.dropout = Dropout(config.number("embd_pdrop", below=1))
+        layers = [
+            Block(config, index) for index in range(config.integer("n_layer", most=MOST_LAYERS))
+        ]
+        super().__init__(self.embed_tokens, layers, _norm(config), context)
+
+    def embed(self, ids: np.ndarray, context: ForwardContext) -> Tensor:
+        return self.dropout(self.embed_tokens(ids) + self.positions(context.positions))
+
+
+def _norm(config: Settings) -> LayerNorm:
+    return LayerNorm(config.integer("n_embd"), config.number("layer_norm_epsilon", below=1))
+
+
+ARCHITECTURE = Architecture("GPT2LMHeadModel", DEFAULTS, Gpt2, EXAMPLE, NAMES)

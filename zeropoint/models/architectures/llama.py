@@ -2,18 +2,25 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
+from zeropoint.autograd import Tensor
 from zeropoint.base.settings import Settings
-from zeropoint.models.architectures import MOST_HEAD_WIDTH, MOST_LAYERS, MOST_WIDTH, Architecture
-from zeropoint.models.attention import Attention
-from zeropoint.models.decoder import Decoder, Layer
-from zeropoint.models.mixers import Mixer
-from zeropoint.models.mixers.full import FullAttention
-from zeropoint.models.mlp import GatedMlp
-from zeropoint.models.positions import RotaryPositions, rope_frequencies
+from zeropoint.models.architectures import Architecture
+from zeropoint.models.attention import Attention, ForwardContext, Mixer, SoftmaxAttention
+from zeropoint.models.cache import State
+from zeropoint.models.decoder import Decoder, DecoderBlock
+from zeropoint.models.layers import (
+    MOST_HEAD_WIDTH,
+    MOST_LAYERS,
+    MOST_WIDTH,
+    GatedMlp,
+    RMSNorm,
+    rope_frequencies,
+)
 from zeropoint.nn import Embedding
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
-from zeropoint.nn.norms import RMSNorm
 
 DEFAULTS = {
     "attention_dropout": 0.0,
@@ -34,55 +41,77 @@ EXAMPLE = {
 }
 
 
-def full_attention(config: Settings, kv_heads: int, head_dim: int) -> Mixer:
-    return FullAttention(kv_heads, head_dim, config.number("attention_dropout", below=1))
+class Block(DecoderBlock):
+    def __init__(self, parts: "Parts", index: int) -> None:
+        self.input_layernorm = parts.norm()
+        self.self_attn = parts.attention(parts.softmax_attention())
+        self.post_attention_layernorm = parts.norm()
+        self.mlp = parts.mlp()
+
+    def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
 
 
-def build(
-    config: Settings,
-    *,
-    mixer: Callable[[Settings, int, int], Mixer] = full_attention,
-    biases: tuple[bool, bool] | None = None,
-    head_norms: bool = False,
-) -> Decoder:
-    """The keywords are what Llama's relatives change. `biases` is for q, k and v, then for o."""
-    config.only(partial_rotary_factor=1)
-    config.choice("hidden_act", ("silu", "swish"))
-    width = config.integer("hidden_size", most=MOST_WIDTH)
-    heads = config.integer("num_attention_heads", most=MOST_WIDTH)
-    kv_heads = config.integer("num_key_value_heads", heads)
-    head_dim = config.integer("head_dim", width // heads or 1, most=MOST_HEAD_WIDTH)
-    if heads * head_dim > MOST_WIDTH:
-        config.refuse("num_attention_heads", f"together they may be at most {MOST_WIDTH} wide")
-    if heads % kv_heads:
-        config.refuse("num_key_value_heads", f"it must divide num_attention_heads, {heads}")
-    if head_dim % 2:
-        config.refuse("num_attention_heads", f"RoPE needs heads of even size, not {head_dim}")
-    input_bias, output_bias = biases or (config.flag("attention_bias"),) * 2
-    eps = config.number("rms_norm_eps", below=1)
-    initializer = normal(config.number("initializer_range"))
+class Parts:
+    """Makes layers of the sizes in a config with Llama's keys. Its relatives use this too."""
 
-    def layer() -> Layer:
-        sizes = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        attention = Attention(
-            {
-                name: Linear(width, n * head_dim, input_bias, initializer)
-                for name, n in sizes.items()
-            },
-            mixer(config, kv_heads, head_dim),
-            Linear(heads * head_dim, width, output_bias, initializer),
+    def __init__(self, config: Settings) -> None:
+        config.only(partial_rotary_factor=1)
+        config.choice("hidden_act", ("silu", "swish"))
+        width = config.integer("hidden_size", most=MOST_WIDTH)
+        heads = config.integer("num_attention_heads", most=MOST_WIDTH)
+        kv_heads = config.integer("num_key_value_heads", heads)
+        head_dim = config.integer("head_dim", width // heads or 1, most=MOST_HEAD_WIDTH)
+        if heads * head_dim > MOST_WIDTH:
+            config.refuse("num_attention_heads", f"together they may be at most {MOST_WIDTH} wide")
+        if heads % kv_heads:
+            config.refuse("num_key_value_heads", f"it must divide num_attention_heads, {heads}")
+        if head_dim % 2:
+            config.refuse("num_attention_heads", f"RoPE needs heads of even size, not {head_dim}")
+        self.config, self.initializer = config, normal(config.number("initializer_range"))
+        self.width, self.heads, self.kv_heads, self.head_dim = width, heads, kv_heads, head_dim
+
+    def norm(self, width: int | None = None) -> RMSNorm:
+        return RMSNorm(width or self.width, self.config.number("rms_norm_eps", below=1))
+
+    def mlp(self) -> GatedMlp:
+        hidden = self.config.integer("intermediate_size", most=MOST_WIDTH)
+        return GatedMlp(self.width, hidden, self.config.flag("mlp_bias"), self.initializer)
+
+    def softmax_attention(self, window: int | None = None) -> SoftmaxAttention:
+        dropout = self.config.number("attention_dropout", below=1)
+        return SoftmaxAttention(self.kv_heads, self.head_dim, dropout, window=window)
+
+    def attention(
+        self,
+        mixer: Mixer,
+        *,
+        biases: tuple[bool, bool] | None = None,
+        head_norms: bool = False,
+        rope: np.ndarray | None = None,
+    ) -> Attention:
+        """`biases` says whether q, k and v have one, and whether the output has."""
+        width, head_dim, initializer = self.width, self.head_dim, self.initializer
+        qkv_bias, output_bias = biases or (self.config.flag("attention_bias"),) * 2
+        heads = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        return Attention(
+            {name: Linear(width, n * head_dim, qkv_bias, initializer) for name, n in heads.items()},
+            mixer,
+            Linear(self.heads * head_dim, width, output_bias, initializer),
             head_dim,
-            (RMSNorm(head_dim, eps), RMSNorm(head_dim, eps)) if head_norms else None,
+            rope_frequencies(self.config, head_dim) if rope is None else rope,
+            (self.norm(head_dim), self.norm(head_dim)) if head_norms else None,
         )
-        hidden = config.integer("intermediate_size", most=MOST_WIDTH)
-        mlp = GatedMlp(width, hidden, config.flag("mlp_bias"), initializer)
-        return Layer(RMSNorm(width, eps), attention, RMSNorm(width, eps), mlp)
 
+
+def build(config: Settings, block: Callable[[Parts, int], DecoderBlock] = Block) -> Decoder:
+    """An embedding, a `block` for each layer, and a last norm."""
+    parts, depth = Parts(config), config.integer("num_hidden_layers", most=MOST_LAYERS)
     return Decoder(
-        Embedding(config.integer("vocab_size"), width, initializer),
-        RotaryPositions(rope_frequencies(config, head_dim)),
-        [layer() for _ in range(config.integer("num_hidden_layers", most=MOST_LAYERS))],
-        RMSNorm(width, eps),
+        Embedding(config.integer("vocab_size"), parts.width, parts.initializer),
+        [block(parts, index) for index in range(depth)],
+        parts.norm(),
         config.integer("max_position_embeddings"),
     )
 

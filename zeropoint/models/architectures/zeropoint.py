@@ -5,15 +5,15 @@ The defaults suit training from scratch. A conversion sets the keys that keep a 
 
 import numpy as np
 
+from zeropoint.autograd import Tensor
 from zeropoint.base.settings import Settings
 from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.architectures import Architecture, llama
-from zeropoint.models.attention import Attention
-from zeropoint.models.decoder import Decoder
-from zeropoint.models.mixers import Mixer
-from zeropoint.models.mixers.shift import Shifted
-from zeropoint.models.mixers.slots import Slots, Window
-from zeropoint.models.positions import RotaryPositions, rope_frequencies
+from zeropoint.models.attention import Attention, ForwardContext, Mixer
+from zeropoint.models.cache import State
+from zeropoint.models.decoder import Decoder, DecoderBlock
+from zeropoint.models.layers import rope_frequencies
+from zeropoint.models.slots import Shifted, Slots, Window
 from zeropoint.nn.parameter import deferring
 
 MOST_ENTRIES = 16384  # A write compares all pairs of entries.
@@ -32,15 +32,26 @@ DEFAULTS = llama.DEFAULTS | {
 EXAMPLE = llama.EXAMPLE | {"num_slots": 6, "block_size": 3, "num_sinks": 1}
 
 
+class Block(DecoderBlock):
+    def __init__(self, parts: llama.Parts, index: int) -> None:
+        config, bias = parts.config, parts.config.flag("attention_bias")
+        self.input_layernorm = parts.norm()
+        self.self_attn = parts.attention(
+            _mixer(parts),
+            biases=(config.flag("qkv_bias") or bias, bias),
+            head_norms=config.flag("head_norms"),
+            rope=_frequencies(config, parts.head_dim),
+        )
+        self.post_attention_layernorm = parts.norm()
+        self.mlp = parts.mlp()
+
+    def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
 def build(config: Settings) -> Decoder:
-    bias = config.flag("attention_bias")
-    decoder = llama.build(
-        config,
-        mixer=_mixer,
-        biases=(bias or config.flag("qkv_bias"), bias),
-        head_norms=config.flag("head_norms"),
-    )
-    decoder.positions = RotaryPositions(_frequencies(config, decoder.layers[0].self_attn.head_dim))
+    decoder = llama.build(config, Block)
     if config.get("mixer") != "full":
         decoder.context = None
     if config.flag("copy_init", config.flag("token_shift")) and not deferring.get():
@@ -64,16 +75,17 @@ def _start_as_copier(attention: Attention) -> None:
     )
 
 
-def _mixer(config: Settings, kv_heads: int, head_dim: int) -> Mixer:
+def _mixer(parts: llama.Parts) -> Mixer:
+    config, kv_heads, head_dim = parts.config, parts.kv_heads, parts.head_dim
     kind = config.choice("mixer", ("slots", "window", "full"))
     mixer: Mixer
     if kind == "full":
-        mixer = llama.full_attention(config, kv_heads, head_dim)
+        mixer = parts.softmax_attention()
     elif kind == "window":
-        mixer = Window(kv_heads, head_dim, _layout(config, head_dim))
+        mixer = Window(parts.width, kv_heads, head_dim, _layout(config, head_dim))
     else:
-        gate_width = config.integer("hidden_size") if config.flag("slot_gate") else 0
-        mixer = Slots(kv_heads, head_dim, _layout(config, head_dim), gate_width)
+        layout, gated = _layout(config, head_dim), config.flag("slot_gate")
+        mixer = Slots(parts.width, kv_heads, head_dim, layout, gated)
     return Shifted(mixer, kv_heads, head_dim) if config.flag("token_shift") else mixer
 
 

@@ -1,0 +1,154 @@
+"""A cache that is copied, interrupted or reused is right or refused. Inference shares no state."""
+
+import copy
+import gc
+import multiprocessing
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.tiny import PAIRS, random_ids, tiny_model
+from zeropoint import ZeroPoint, ZeroPointError
+from zeropoint.models.architectures import model_types
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+EIGHT = {"max_new_tokens": 8, "min_new_tokens": 8}
+
+
+@pytest.fixture(params=model_types())
+def model(request):
+    return tiny_model(request.param)
+
+
+def close(found, expected):
+    np.testing.assert_allclose(found.data, expected.data, atol=2e-4)
+
+
+def interrupt(layer, monkeypatch, calls=0):
+    """Press Ctrl+C in the layer's MLP, after so many calls, and so between two layers' caches."""
+    forward, left = layer.mlp.forward, iter(range(calls))
+
+    def interrupted(*arguments):
+        if isinstance(arguments[0].data, np.ndarray) and next(left, None) is None:
+            raise KeyboardInterrupt
+        np.asarray(arguments[0].data)  # This also keeps the step from being recorded.
+        return forward(*arguments)
+
+    monkeypatch.setattr(layer.mlp, "forward", interrupted)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_cache_goes_on_by_itself(model, backend, clone):
+    ids, cache = random_ids(1, 22), model.new_cache()
+    model(ids[:, :19], cache=cache)
+    model(ids[:, 19:20], cache=cache)
+    other = clone(cache)
+    model([[7]], cache=cache)
+    model([[8]], cache=cache)
+    close(model(ids[:, 20:21], cache=other), model(ids)[:, 20:21])
+
+
+def test_rows_are_selected_and_joined(model):
+    ids, first, second = random_ids(3, 41), model.new_cache(2), model.new_cache()
+    model(ids[:2, :10], cache=first)
+    model(ids[2:, :40], cache=second)
+    cache = first.select([1, 1]).join(second).select([2, 0])
+    assert [list(row) for row in cache.tokens] == [ids[2, :40].tolist(), ids[1, :10].tolist()]
+    assert sum(x.nbytes for y in cache.layers for x in y.state_dict().values()) == cache.nbytes
+    logits = model([ids[2, 40:], ids[1, 10:11]], cache=cache)
+    close(logits[:1], model(ids[2:])[:, -1:])
+    close(logits[1:], model(ids[1:2, :11])[:, -1:])
+    close(model(ids[:2, 10:11], cache=first), model(ids[:2, :11])[:, -1:])
+
+
+@pytest.mark.parametrize("calls", [0, 1, 3])
+def test_a_chat_after_ctrl_c_gives_the_uncached_reply(model, monkeypatch, calls):
+    cache = model.new_cache()
+    model.chat(HELLO, cache=cache, max_new_tokens=1)
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
+    stream, said = model.chat(messages, cache=cache, stream=True, **EIGHT), ""
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(model.model.layers[0], patch, calls)
+        for piece in stream:
+            said += piece
+    messages += [{"role": "assistant", "content": said}, *HELLO]
+    assert model.chat(messages, cache=cache, **EIGHT) == model.chat(messages, **EIGHT)
+    with pytest.raises(ZeroPointError, match="can't go on"):
+        next(stream)
+
+
+def test_a_forward_pass_after_ctrl_c_is_right_or_refused(model, monkeypatch):
+    ids, cache = random_ids(1, 20), model.new_cache()
+    model(ids[:, :10], cache=cache)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(model.model.layers[0], patch)
+        model(ids[:, 10:], cache=cache)
+    if model.config["model_type"] == "zeropoint":
+        with pytest.raises(ZeroPointError, match="interrupted"):
+            model(ids[:, 10:], cache=cache)
+    else:
+        close(model(ids[:, 10:], cache=cache), model(ids)[:, 10:])
+
+
+def test_a_paused_stream_whose_cache_served_another_chat_is_refused(model):
+    cache = model.new_cache()
+    paused, waiting = (model.chat(HELLO, cache=cache, stream=True, **EIGHT) for _ in range(2))
+    next(paused)
+    model.chat([{"role": "user", "content": "Something else"}], cache=cache, **EIGHT)
+    with pytest.raises(ZeroPointError, match="served another call"):
+        next(paused)
+    assert "".join(waiting) == model.chat(HELLO, **EIGHT)  # It had not begun.
+
+
+def test_a_chat_cache_is_reused_only_while_the_weights_stay(model):
+    cache, longer = model.new_cache(), [*HELLO, {"role": "assistant", "content": ""}, *HELLO]
+    for settings in {}, {"lora": 2}, {"lora": 2}:
+        model.chat(HELLO, cache=cache, max_new_tokens=1)
+        reply = model.chat(longer, cache=cache.copy(), stream=True, **EIGHT)
+        assert "".join(reply) and reply.prompt_tokens == len(".user: Hello there.assistant: ")
+        model.finetune(PAIRS, steps=2, lr=0.05, **settings)
+        assert model.chat(longer, cache=cache, **EIGHT) == model.chat(longer, **EIGHT)
+
+
+def test_a_dropped_stream_is_freed_without_a_collection(model, backend, monkeypatch):
+    model.generate("Compile first", **EIGHT)
+    caches, new_cache = [], model.model.new_cache
+    monkeypatch.setattr(
+        model.model, "new_cache", lambda n: (caches.append(new_cache(n)), caches[-1])[1]
+    )
+    gc.disable()
+    try:
+        stream = model.stream("Hello", **EIGHT)
+        next(stream), next(stream), next(stream)
+        cache = caches.pop()
+        parts = [stream, cache, cache.recorded[1], *cache.layers[0].state_dict().values()]
+        alive = list(map(weakref.ref, parts))
+        del stream, cache, parts
+        assert not [reference for reference in alive if reference() is not None]
+    finally:
+        gc.enable()
+
+
+def test_a_model_is_pickled(model, backend, tmp_path):
+    model.save_pretrained(tmp_path)
+    model = ZeroPoint.from_pretrained(tmp_path, dtype="int8")
+    expected = model.generate("Hello", **EIGHT)
+    assert pickle.loads(pickle.dumps(model)).generate("Hello", **EIGHT) == expected
+
+
+def say_hello(model):
+    return model.generate("Hello", **EIGHT)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_threads_and_forked_children_share_the_pool(backend):
+    model = tiny_model(hidden_size=256, intermediate_size=512)  # wide enough for several threads
+    expected = say_hello(model)
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(say_hello, [model] * 16)) == {expected}
+    with multiprocessing.get_context("fork").Pool(1) as processes:
+        assert processes.apply(say_hello, [model]) == expected
