@@ -82,6 +82,12 @@ def test_other_names_for_calls_and_results(turns):
     assert '<|start|>tool\n{"ok": 1}' in text
 
 
+@pytest.mark.parametrize("result", [[], {}, 0, False, [{"text": "a", "page": 1}]])
+def test_any_result_is_kept_as_json(result):
+    turns = [assistant(None, tool_calls=[CALL]), {"role": "tool", "content": result}]
+    assert f"tool\n{json.dumps(result)}<|end|>" in taught([user(), *turns, assistant()])[0]
+
+
 def test_arguments_in_json_text_are_encoded_once():
     template = NATIVE_TOOLS.replace("c.function.arguments", "c.function.arguments | tojson")
     learned = taught([user(), assistant(None, tool_calls=[CALL])], template)[1]
@@ -118,6 +124,17 @@ def test_reasoning_is_learned_in_a_closed_block(answer, learned):
     assert text.endswith(f"assistant\n<think>\n{learned}<|end|>")
 
 
+def test_reasoning_that_the_prompt_turns_off_is_counted(caplog):
+    template = THINKING.replace("<think>", "<think></think>")
+    assert taught([user(), assistant(thinking="Hm")], template)[1] == "Yes<|end|>"
+    assert "1 row learned without the reasoning" in caplog.text
+
+
+def test_a_field_that_the_template_writes_is_not_counted(caplog):
+    assert "Ann" in taught([user(name="Ann"), assistant()], "{{ messages[0].name }}" + CHATML)[0]
+    assert "without" not in caplog.text
+
+
 @pytest.mark.parametrize("key", ["reasoning", "thinking", "reasoning_content"])
 def test_reasoning_fields_are_learned_under_any_name(key):
     row = [user(), assistant(**{key: "Hm"})]
@@ -130,7 +147,7 @@ def test_reasoning_fields_are_learned_under_any_name(key):
     ("messages", "report"),
     [
         ([user(), {"role": "narrator", "content": "Hi"}, assistant()], "role 'narrator'"),
-        ([user(speaker="Ann"), assistant()], "without the field 'speaker'"),
+        ([user(name="Ann"), assistant()], "without the field 'name'"),
         ([user(), assistant(), user()], "messages after the last answer"),
         ([assistant(), user(), assistant()], "opening with an answer"),
         ([user(weight=1), assistant()], "a message that is no answer"),
@@ -151,6 +168,7 @@ def test_what_is_not_followed_is_counted(messages, report, caplog):
         (assistant([{"type": "image_url", "image_url": "a.png"}]), "not text"),
         (assistant(tool_calls=[{"name": "dim", "arguments": "{level"}]), "valid JSON"),
         (assistant(tool_calls=[{"arguments": {}}]), 'must have a "name"'),
+        (assistant(thinking=True), "reasoning of message 2 must be a string"),
         (assistant(weight=[0, 1]), "must be 0 or 1"),
     ],
 )

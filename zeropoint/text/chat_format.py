@@ -5,6 +5,7 @@ assumed of one: each question is answered by rendering messages that carry trace
 unique words, and looking for those in the text.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -48,7 +49,8 @@ class ChatFormat:
     has_convention: bool = False
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        variables = {**self.tokens, **(self.variables or {}), "tools": self.tools}
+        given = {str(name): value for name, value in (self.variables or {}).items()}
+        variables = {**self.tokens, **given, "tools": self.tools}
         return render_chat_template(
             self.template, messages, add_generation_prompt=add_generation_prompt, **variables
         )
@@ -60,12 +62,22 @@ class ChatFormat:
         return replace(self, template=support.template, tools=tools, has_convention=support.is_ours)
 
     def unread(self, messages: Sequence[Message]) -> list[str]:
-        """The variables, and the fields of messages, whose names the template doesn't hold."""
+        """The other fields of `messages` that change nothing, and variables that go unnamed."""
+
+        def text_without(key: Any) -> str | None:
+            try:
+                return self.render([{k: m[k] for k in m if k != key} for m in messages], False)
+            except ZeroPointError:
+                return None
+
         # A result's id and name only tie it to its call, as the order of the messages does too.
-        fields = {key: None for m in messages for key in m if m["role"] != "tool"}
-        names = {key: "field" for key in fields if key not in KNOWN_KEYS}
-        names |= dict.fromkeys(self.variables or (), "variable")
-        return [f"the {names[key]} {key!r:.40}" for key in names if str(key) not in self.template]
+        keys = {k: None for m in messages if m["role"] != "tool" for k in m if k not in KNOWN_KEYS}
+        whole = text_without(None) if keys else None
+        fields = [key for key in keys if whole is not None and text_without(key) == whole]
+        words = set(re.findall(r"\w+", self.template)) if self.variables else set()
+        return [f"the field {key!r:.40}" for key in fields] + [
+            f"the variable {name!r:.40}" for name in self.variables or () if name not in words
+        ]
 
     def left_out(self, messages: Sequence[Message], *, last_only: bool = False) -> list[str]:
         """The parts of `messages`, and the tools, that don't reach the prompt, in words.

@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.text.values import cell_text, from_json, is_absent, json_text, plain
 
@@ -34,6 +35,7 @@ _ROLES = {
 }
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _MASK_KEYS = ("mask", "masked")  # True means a weight of 0.
+_CALL_KEYS = ("tool_calls", "function_call")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
@@ -101,13 +103,14 @@ def _add_message(result: list[Message], given: Any, subject: str) -> None:
     items = given.items() if isinstance(given, Mapping) else ()
     fields = {_field_name(key): plain(value) for key, value in items}
     named_role = cell_text(_take(fields, "role", "from"), f"role of {subject}").strip().lower()
-    if not named_role or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+    if not named_role or not fields.keys() & {"content", "value", *_CALL_KEYS}:
         raise ZeroPointError(
             f'{subject} must have a "role" and "content", as in {_EXAMPLE}, but is {given!r:.60}.'
         )
     role, content = _ROLES.get(named_role, named_role), _take(fields, "content", "value")
-    reasoning = cell_text(_take(fields, *REASONING_KEYS), f"reasoning of {subject}")
-    calls = _as_list(from_json(_take(fields, "tool_calls", "function_call"), f"calls in {subject}"))
+    reasoning = _take(fields, *REASONING_KEYS) or ""
+    checks.instance(f"the reasoning of {subject}", reasoning, str, "a string")
+    calls = _as_list(from_json(_take(fields, *_CALL_KEYS) or None, f"calls in {subject}"))
     text = ""
     if named_role in _CALL_ROLES:
         if isinstance(content, str) and content.lstrip().startswith(THINK):
@@ -156,7 +159,7 @@ def _field_name(key: Any) -> str:
 def _take(fields: dict[str, Any], *keys: str) -> Any:
     """Remove these names for one field, and return the first value that is not empty."""
     values = [value for key in keys if not is_absent(value := fields.pop(key, None))]
-    return next((value for value in values if value not in ("", [])), None)
+    return next(filter(None, values), values[0] if values else None)
 
 
 def _weight(fields: dict[str, Any], subject: str) -> dict[str, float]:
