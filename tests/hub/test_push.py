@@ -280,6 +280,13 @@ def test_a_refused_xet_token_says_to_log_in(hub, run):
     assert "invalid or has expired (401). Log in" in said
 
 
+def test_a_save_during_a_push_never_publishes_a_mix(hub, run):
+    hub.fail("repos/create", lambda: save(run, 2.0))
+    with pytest.raises(ZeroPointError, match="while it was being read"):
+        push_folder(run, REPO)
+    assert set(hub.files(REPO)) == {".gitattributes"}
+
+
 def test_a_file_committed_meanwhile_is_not_overwritten(hub, run):
     hub.fail("/commit/", lambda: hub.add_repo(REPO, OWNERS))
     push_folder(run, REPO)

@@ -227,7 +227,7 @@ class Snapshot:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **options | {"disable": True})
 
-        options = self._client_options() | {"revision": self.commit}
+        options = self._client_options(self.commit)
         # This also records the commit's listing. Weights don't go this way, because it
         # downloads in threads, which Ctrl+C has to wait for.
         if not name.endswith(".safetensors"):
@@ -246,15 +246,16 @@ class Snapshot:
             return
         from huggingface_hub import resolve_revision
 
-        options = self._client_options() | {"revision": self._revision}
+        options = self._client_options(self._revision)
         try:
             with client.explained(f"record the commit of {self._name} for loading offline"):
                 client.retried(lambda: resolve_revision(self._repo_id, **options))
         except HubError as error:
             notice(str(error))
 
-    def _client_options(self) -> dict[str, Any]:
-        return {"cache_dir": self._cache.root, "token": client.find_token(self._token) or False}
+    def _client_options(self, revision: str) -> dict[str, Any]:
+        token = client.find_token(self._token) or False
+        return {"revision": revision, "cache_dir": self._cache.root, "token": token}
 
     def _not_cached(self, subject: str) -> ZeroPointError:
         return ZeroPointError(

@@ -6,6 +6,7 @@ This module imports the Hub's client, which is slow: import it where a push begi
 from collections.abc import Mapping
 from json import JSONDecodeError
 from os import PathLike
+from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.constants import DEFAULT_REVISION
@@ -25,6 +26,7 @@ from zeropoint.hub.cards import addressed_to, is_based_on
 from zeropoint.hub.client import Token
 from zeropoint.hub.layout import ADAPTER_CONFIG, CARD, CONFIG, is_resume_file
 from zeropoint.hub.ownership import Digests, Remote, describe, digests_of
+from zeropoint.hub.source import open_source
 from zeropoint.hub.upload import Upload, check_no_token, gather
 
 _WHOAMI = "whoami-v2"  # The Hub limits this route strictly, so it is asked only when needed.
@@ -67,7 +69,7 @@ def push_folder(
     checks.instance("revision", revision, str | None, "a string")
     checks.instance("commit_message", commit_message, str | None, "a string")
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
-    upload = gather(folder, with_optimizer)
+    upload = gather(source := open_source(Path(folder)), with_optimizer)
     branch = revision or DEFAULT_REVISION
     with client.explained(f"push to {repo_id}"):
         api, repo_id = _connect(repo_id, token)
@@ -95,6 +97,7 @@ def push_folder(
             if is_new_branch:
                 api.create_branch(repo_id, branch=branch, revision=remote.commit, exist_ok=True)
             additions = _transfer(api, repo_id, {n: upload[n] for n in names}, branch, create_pr)
+            source.check_unchanged()
             stale = sorted(remote.ours - {CARD, *names})
             return api.create_commit(
                 repo_id,

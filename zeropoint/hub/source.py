@@ -97,6 +97,7 @@ class Source(ABC):
 
     def contents(self) -> str:
         """A few words on what is there, for an error about what is not."""
+        self.check_unchanged()  # A save takes files away for a moment: then that is the cause.
         return listing([name for name in self.files() if name[0] != "."], most=10) or "no files"
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import re
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from zeropoint.hub.layout import (
     checkpoint_files,
     is_resume_file,
 )
-from zeropoint.hub.source import Source, open_source
+from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles
 
 # By name in the repo: where tensors are on disk, or the bytes of a text file.
@@ -29,9 +28,8 @@ _PATH_KEY = re.compile(r".*(name_or_path|_file|_dir)")
 _CACHED_MODEL = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 
 
-def gather(folder: str | PathLike[str], with_optimizer: bool) -> Upload:
-    """The checkpoint in `folder` and its card, if it is whole. Nothing else there is taken."""
-    source = open_source(Path(folder))
+def gather(source: Source, with_optimizer: bool) -> Upload:
+    """The checkpoint in a folder and its card, if it is whole. Nothing else there is taken."""
     _check_whole(source, with_optimizer)
     names = checkpoint_files(Path(source.name)) + [CARD] * source.has(CARD)
     return {
