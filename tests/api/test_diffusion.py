@@ -103,7 +103,7 @@ def test_many_images_are_sampled_a_few_at_a_time(monkeypatch):
 
     with watching(note):
         np.testing.assert_allclose(drawn(model), whole, atol=1e-4)
-    assert sizes == {1}
+    assert sizes == {2, 1}
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (7, 5), (6, 9, 3), (4, 4, 1)])

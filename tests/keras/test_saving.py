@@ -192,6 +192,8 @@ def test_trainable_survives_loading_and_resuming(tmp_path, caplog):
     model.trainable, model.layers[-1].trainable = False, True
     before = model.state_dict()
     resume(model, tmp_path)
+    with pytest.raises(ZeroPointError, match=r"it had layers.0.bias, layers.0.weight, .* frozen"):
+        resume(WAYS[1](), tmp_path, 2)
     loaded = Model.load(tmp_path)
     assert [layer.trainable for layer in loaded.layers] == [False] * 4 + [True]
 

@@ -2,13 +2,15 @@ import copy
 import importlib
 import json
 import os
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.tiny import PAIRS, run_command, tiny_model, write_rows
-from zeropoint import ZeroPoint, ZeroPointError
+from zeropoint import Bert, ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
 from zeropoint.nn.module import watching
@@ -236,6 +238,22 @@ def test_a_dry_run_shows_several_and_changes_nothing(base, tmp_path, capsys):
         assert "P[[lain text.<|endoftext|>]]" in shown and "[[be!be!<|endoftext|>]]" in shown
     np.testing.assert_equal((model.state_dict(), model.generation_config), before)
     assert sorted(tmp_path.rglob("*")) == files
+
+
+@pytest.mark.parametrize(
+    ("settings", "marked"),
+    [
+        ({"label_column": "topic", "new_head": True}, r"Label: \[\[\w+\]\]"),
+        ({}, r"To guess: .*\[\["),
+    ],
+)
+def test_a_dry_run_of_bert(settings, marked, capsys):
+    model = Bert.from_pretrained(Path(__file__).parents[1] / "frozen/format1/bert")
+    before = model.state_dict(), model.labels
+    rows = [{"text": "my cat", "topic": "pets"}, {"text": "a fig", "topic": "fruit"}]
+    model.finetune(rows, dry_run=True, **settings)
+    assert len(re.findall(marked, capsys.readouterr().out)) == 2
+    np.testing.assert_equal((model.state_dict(), model.labels), before)
 
 
 def test_only_a_dry_run_needs_no_folder(base, tmp_path):

@@ -162,7 +162,13 @@ def mismatches(model: Module, spec: ModelSpec, source: Source) -> list[str]:
     assert spec.updater is not None
     updater = differences(spec.updater.get_config(), state.section("updater").values)
     faults += [f"the {fault}" for fault in updater]
-    if not faults and (changed := set(now["frozen"]) ^ set(_names(config, "frozen"))):
+    changed = set(now["frozen"]) ^ set(_names(config, "frozen"))
+    # An optimizer's keys are such as "t", and "m.NAME" for each weight that it has trained.
+    with_state = {key.partition(".")[2] for key in TensorFiles(source, "optimizer").shapes} - {""}
+    thawed = changed.intersection(_names(state, "parameters")).difference(now["frozen"], with_state)
+    if with_state and thawed:
+        faults.append(f"it had {listing(sorted(thawed))} frozen")
+    if changed and not faults:
         notice(f"Frozen either now or in {source.name}, but not both: {listing(sorted(changed))}.")
     return faults
 

@@ -250,9 +250,9 @@ class _Job:
         step_rows = self.settings["batch_size"] * self.settings["accumulate"]
         longest = np.sort(self.rows.lengths)[-step_rows:]
         memory = check_memory(model, footprint, make_updater(config, []).optimizer, longest, ranks)
-        free = free_memory()
+        free, count = free_memory(), len(self.rows.lengths)
         return (
-            f"on {len(self.rows.lengths):,} examples: {config.steps} steps, "
+            f"on {count:,} example{'s' * (count > 1)}: {config.steps} steps, "
             f"batch {config.batch_size}, learning rate {config.lr:g}, {self.machine}.\n"
             f"Memory: about {size_text(memory)} expected"
             + " for each rank" * (ranks.size > 1)
