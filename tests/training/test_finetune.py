@@ -4,13 +4,13 @@ import json
 import os
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.models.bert import samples as bert_samples
 from tests.tiny import PAIRS, run_command, tiny_model, write_rows
-from zeropoint import Bert, ZeroPoint, ZeroPointError
+from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
 from zeropoint.nn.module import watching
@@ -243,12 +243,12 @@ def test_a_dry_run_shows_several_and_changes_nothing(base, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("settings", "marked"),
     [
-        ({"label_column": "topic", "new_head": True}, r"Label: \[\[\w+\]\]"),
+        ({"label_column": "topic"}, r"Label: \[\[\w+\]\]"),
         ({}, r"To guess: .*\[\["),
     ],
 )
 def test_a_dry_run_of_bert(settings, marked, capsys):
-    model = Bert.from_pretrained(Path(__file__).parents[1] / "frozen/format1/bert")
+    model = bert_samples.load("words")
     before = model.state_dict(), model.labels
     rows = [{"text": "my cat", "topic": "pets"}, {"text": "a fig", "topic": "fruit"}]
     model.finetune(rows, dry_run=True, **settings)

@@ -83,7 +83,9 @@ class Run(ExitStack):
         except (KeyboardInterrupt, SystemExit):
             for checkpoint in self.checkpoints if loop.stopped else ():
                 if (path := checkpoint.folder.checkpoint(loop.position.step)).exists():
-                    notice(f"Saved in {path}. Run it again with {option('resume', True)} to go on.")
+                    notice(
+                        f"Saved in {path}. Add {option('resume', True)} and run it again to go on."
+                    )
             raise
         loop.check_weights()
 
