@@ -65,12 +65,12 @@ def checked_path(path: str | PathLike[str]) -> Path:
     try:
         expanded = Path(path).expanduser()
         whole = expanded.absolute()
-        existing = next(folder for folder in (whole, *whole.parents) if _exists(folder))
+        existing = next(filter(_exists, (whole, *whole.parents)), whole)
         # The system judges a name's length only inside a folder that exists.
         for name in (os.curdir, *whole.relative_to(existing).parts):
             _exists(f"{existing}{os.sep}{name}")
-    except (RuntimeError, StopIteration):
-        raise ZeroPointError(f"Can't tell where {path} is. Give the full path.") from None
+    except RuntimeError:
+        raise ZeroPointError(f"The home folder in {path} is unknown. Give the full path.") from None
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise ZeroPointError(f"Can't open {path!s:.200}: {cause}. Check the path.") from error
