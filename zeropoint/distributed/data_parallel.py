@@ -98,6 +98,8 @@ def broadcast_checkpoint(
                 f"Can't copy {name} to the other ranks: {error}. They keep it in their folder for "
                 "temporary files, which TMPDIR sets."
             ) from error
+        if found:  # The copies must not mix the files of two saves.
+            found.check_unchanged()
         source = found or open_source(folder)
         source.name = name
         yield source
