@@ -32,9 +32,11 @@ def present():
 
 
 def is_kept(line, lines):
-    """Whether `line` is there, perhaps with more optional parameters at its end."""
-    opening = line.removesuffix(")")
-    more = re.escape(opening) + r"((, |(?<=\())(\*|\w+=(\([^)]*\)|[^,]+)))+\)"
+    """Whether `line` is there, perhaps with more optional parameters at its end, or before `**`."""
+    opening, ending = re.fullmatch(r"(.*?)((?:, \*\*\w+)?\)|)", line).groups()
+    more = (
+        re.escape(opening) + r"((, |(?<=\())(\*|\w+=(\([^)]*\)|[^,]+)))+" + re.escape(ending or ")")
+    )
     return line in lines or any(re.fullmatch(more, x) for x in lines if x.startswith(opening))
 
 

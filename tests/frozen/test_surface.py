@@ -40,6 +40,14 @@ def test_only_optional_parameters_may_be_added(now, is_kept):
     assert surface.is_kept("f(a, b=1)", {now}) == is_kept
 
 
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [("f(a, b=1, **more)", True), ("f(a, b, **more)", False), ("f(a, b=1)", False)],
+)
+def test_optional_parameters_may_come_before_the_other_keywords(now, is_kept):
+    assert surface.is_kept("f(a, **more)", {now}) == is_kept
+
+
 def test_the_objects_that_calls_hand_out_have_their_documented_parts():
     model = tiny_model()
     assert model.tokenizer.decode(model.tokenizer.encode("Hi")) == "Hi"

@@ -208,10 +208,10 @@ class ZeroPoint(Pretrained):
         self,
         messages: Messages,
         *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: Literal[False] = False,
         cache: Cache | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> str: ...
 
@@ -220,10 +220,10 @@ class ZeroPoint(Pretrained):
         self,
         messages: Messages,
         *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: Literal[True],
         cache: Cache | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> Generation: ...
 
@@ -232,10 +232,10 @@ class ZeroPoint(Pretrained):
         self,
         messages: Sequence[Messages],
         *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: Literal[False] = False,
         cache: None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> list[str]: ...
 
@@ -243,10 +243,10 @@ class ZeroPoint(Pretrained):
         self,
         messages: Messages | Sequence[Messages],
         *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         stream: bool = False,
         cache: Cache | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> str | list[str] | Iterator[str]:
         """The assistant's reply to `[{"role": ..., "content": ...}, ...]`, or to each of a list.
