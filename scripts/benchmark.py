@@ -16,6 +16,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         sections.decode,
+        sections.adapter,
         sections.prefill,
         sections.batch,
         sections.small,

@@ -19,9 +19,13 @@ from zeropoint.training.workers import LossOutput
 Measure = Callable[[], float]
 
 
-def decode(dtype: str = "auto", batch: int = 1, new_tokens: int = workloads.NEW_TOKENS) -> Measure:
+def decode(
+    dtype: str = "auto", batch: int = 1, new_tokens: int = workloads.NEW_TOKENS, lora: bool = False
+) -> Measure:
     """New tokens a second after the first, with the choice of each and its text included."""
     model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
+    if lora:
+        model.add_adapter(**workloads.LORA)
     options = Options(max_new_tokens=new_tokens, min_new_tokens=new_tokens)
     prompts = [workloads.PROMPT_IDS] * batch
 

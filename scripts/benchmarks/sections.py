@@ -50,6 +50,15 @@ def _decode_beside(bench: Bench, peers: dict[str, Contender]) -> Findings:
     yield table(["Work", "Weights as held", "Peak memory"], memory)
 
 
+def adapter(bench: Bench) -> Findings:
+    for name, dtype in ("BF16", "bfloat16"), ("int8", "int8"):
+        plain, adapted = (
+            Contender("ours.decode", {"dtype": dtype, "lora": x}) for x in (False, True)
+        )
+        results = bench.race({"ours": adapted, "no adapter": plain})
+        yield versus(f"Decode, {name}, unmerged rank-8 adapter", results, "ours", "no adapter")
+
+
 def prefill(bench: Bench) -> Findings:
     contenders = _pair("prefill", "transformers", length=512)
     with tempfile.TemporaryDirectory() as folder:

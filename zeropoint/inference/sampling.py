@@ -174,20 +174,22 @@ class Sampler:
                 "The model's logits are not finite. Its weights are damaged, or its training "
                 "diverged: use another checkpoint."
             )
-        options, scores = self._options, logits.astype(np.float64)
+        options, scores = self._options, logits.copy()
         for (*before, token), bias in self._biases:
             if token < len(scores) and before == list(earlier[len(earlier) - len(before) :]):
                 scores[token] += bias
         if (penalty := options.repetition_penalty) != 1:
+            scores = scores.astype(np.float64)
             seen = scores[earlier]
             scores[earlier] = np.where(seen > 0, seen / penalty, seen * penalty)
         banned = [*options.suppress_tokens, *options.begin_suppress_tokens * (not self._chosen)]
         banned += self._end_tokens if self._chosen < options.min_new_tokens else ()
-        scores[[token for token in banned if token < len(scores)]] = -np.inf
+        for token in banned:
+            scores[token : token + 1] = -np.inf  # One past the vocabulary is passed over.
         self._chosen += 1
         if self._rng is None:
             return int(scores.argmax())
-        tokens, weights = self._candidates(scores)
+        tokens, weights = self._candidates(scores.astype(np.float64))
         # Scaling the draw, not the weights, means that they needn't sum to exactly 1.
         totals = weights.cumsum()
         return int(tokens[totals.searchsorted((1 - self._rng.random()) * totals[-1])])

@@ -20,7 +20,6 @@ from zeropoint.models.decoder import Decoder
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import in_mode
 from zeropoint.nn.parameter import revision
-from zeropoint.text.batching import padded
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,9 @@ class Predictor:
 
     def next_logits(self, rows: Sequence[Sequence[int]], cache: Cache) -> np.ndarray:
         """Add each row's ids to the cache, and return (batch, vocab) logits for what follows."""
-        ids, mask = padded(rows)
-        return self.logits(ids, mask.sum(axis=1), cache, only_last=True)[:, 0]
+        time = max(count := list(map(len, rows)))
+        ids = np.array([[*row, *[0] * (time - len(row))] for row in rows], np.int64)
+        return self.logits(ids, np.array(count), cache, only_last=True)[:, 0]
 
     def logits(
         self, ids: np.ndarray, count: np.ndarray, cache: Cache, only_last: bool = False
@@ -44,13 +44,14 @@ class Predictor:
         decoder.check_length((cache.lengths + count).max())
         ids = as_indices(ids, len(decoder.embed_tokens.weight), "Ids").astype(np.int64, copy=False)
         evaluating = in_mode(decoder, training=False) if decoder.training else nullcontext()
-        with cache.advancing(ids, count), using_threads(), no_grad(), evaluating:
+        with cache.advancing(ids, count), no_grad(), evaluating:
             if ids.shape[1] == 1 and (logits := self._replayed(ids, count, cache)) is not None:
                 return logits
-            hidden = prefill(decoder, ids, count, cache)
-            if only_last:
-                hidden = hidden[np.arange(len(ids)), count - 1, None]
-            return self.head(constant(hidden)).data
+            with using_threads():
+                hidden = prefill(decoder, ids, count, cache)
+                if only_last:
+                    hidden = hidden[np.arange(len(ids)), count - 1, None]
+                return self.head(constant(hidden)).data
 
     def _replayed(self, ids: np.ndarray, count: np.ndarray, cache: Cache) -> np.ndarray | None:
         """A decoding step's logits, or None if the step must run eagerly.

@@ -18,10 +18,13 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
+from zeropoint.base.threads import using_threads
 from zeropoint.kernels.dispatch import KERNELS, Kernel, backend, compiled_version
 from zeropoint.kernels.formats import Int8Matrix
 
 Shape = tuple[int, ...]
+
+_CONSTANTS = np.ndarray, Int8Matrix, weakref.ref
 
 
 class NotRecordable(Exception):
@@ -93,7 +96,11 @@ def as_array(values: Any) -> np.ndarray:
 def recordable(
     shape_of: Callable[..., Shape] = lambda x, *_: x.shape,
 ) -> Callable[[Kernel], Kernel]:
-    """Let a kernel with one float32 result be recorded. `shape_of(*arguments)` is its shape."""
+    """Let a kernel with one float32 result be recorded. `shape_of(*arguments)` is its shape.
+
+    It may change an argument only if no other kernel of the pass reads that: its own layer's cache,
+    or a fresh result that it returns.
+    """
 
     def decorate(kernel: Kernel) -> Kernel:
         @functools.wraps(kernel)
@@ -155,26 +162,23 @@ class Replay:
             program.run()
             return output.copy()
         arrays = dict(self._inputs)
-        for step in self.steps:
-            arrays[step.result.number] = step.kernel(*_filled(step, arrays))
+        with using_threads():
+            for step in self.steps:
+                arrays[step.result.number] = step.kernel(*_filled(step, arrays))
         return arrays[self._output.number].reshape(self._output.shape)
 
     def _compile(self) -> tuple[Any, np.ndarray] | None:
-        """Collect the steps' launches, and the buffer that the last result will be in.
-
-        Neighbouring steps that don't read one another's results share a stage, and so run together.
-        """
+        """Collect the steps' launches, and the buffer that the last result will be in."""
         program = importlib.import_module(f"{__package__}.numba.pool").Program()
-        arrays, stage = dict(self._inputs), set[int]()
+        arrays = dict(self._inputs)
         try:
             with program.capturing():
-                for step in self.steps:
-                    _map_constants(_require_contiguous, step.arguments)
-                    if any(x.number in stage for x in step.placeholders()):
-                        program.barrier()
-                        stage.clear()
-                    stage.add(number := step.result.number)
-                    arrays[number] = compiled_version(step.kernel)(*_filled(step, arrays))
+                for stage in _stages(self.steps):
+                    program.barrier()
+                    for step in stage:
+                        _map_constants(_require_contiguous, step.arguments)
+                        kernel = compiled_version(step.kernel)
+                        arrays[step.result.number] = kernel(*_filled(step, arrays))
         except NotRecordable:
             return None
         return program, arrays[self._output.number].reshape(self._output.shape)
@@ -214,6 +218,17 @@ def _fuse_residuals(steps: list[Step], output: Placeholder) -> list[Step]:
     return fused
 
 
+def _stages(steps: list[Step]) -> list[list[Step]]:
+    """Each step in the first stage after all that it reads. Those of a stage can run together."""
+    stages: dict[int, list[Step]] = {}
+    depths: dict[int, int] = {}
+    for step in steps:
+        depth = 1 + max(depths.get(x.number, 0) for x in step.placeholders())
+        depths[step.result.number] = depth
+        stages.setdefault(depth, []).append(step)
+    return list(stages.values())
+
+
 def _filled(step: Step, arrays: dict[int, np.ndarray]) -> list[Any]:
     return [
         arrays[x.number].reshape(x.shape) if type(x) is Placeholder else x for x in step.arguments
@@ -223,14 +238,16 @@ def _filled(step: Step, arrays: dict[int, np.ndarray]) -> list[Any]:
 def _map_constants(function: Callable[[Any], Any], arguments: list[Any]) -> list[Any]:
     """`function` of each array, or reference to one, among the arguments and in named tuples."""
 
-    def mapped(x: Any) -> Any:
-        if isinstance(x, tuple):
+    mapped = []
+    for x in arguments:
+        if isinstance(x, _CONSTANTS):
+            x = function(x)
+        elif isinstance(x, tuple):
             if any(type(item) is Placeholder for item in x):
                 raise NotRecordable("A placeholder is inside another argument.")
-            return type(x)(*map(mapped, x))
-        return function(x) if isinstance(x, np.ndarray | Int8Matrix | weakref.ref) else x
-
-    return [mapped(x) for x in arguments]
+            x = type(x)(*_map_constants(function, list(x)))
+        mapped.append(x)
+    return mapped
 
 
 def _require_alive(reference: weakref.ref) -> Any:

@@ -11,13 +11,23 @@ from zeropoint.kernels.formats import BFLOAT16, Int8Matrix, Matrix
 from zeropoint.kernels.numba import gemm
 from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper
 from zeropoint.kernels.numba.pool import in_numpy, launch, launch_parts
-from zeropoint.kernels.numba.simd import LANES, load, multiply_add, prefetch, splat, store, total
+from zeropoint.kernels.numba.simd import (
+    LANES,
+    load,
+    load_splat,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    total,
+    transposed,
+)
 from zeropoint.kernels.numpy import matmul
 
 _STEP = 4 * LANES
 _AHEAD = 512  # bytes between what a stream reads and what it asks for
 _MOST_ROWS = 48  # With more rows than this, a GEMM is faster than streaming the weights.
-_LEAST_PART, _LARGE_PART = 1 << 14, 1 << 21  # weights for one call of one thread
+_LEAST_PART = 1 << 14  # Fewer weights than this aren't worth another thread.
 
 
 def linear(
@@ -32,7 +42,8 @@ def linear(
     bias, residual = (NOTHING if term is None else term.ravel() for term in (bias, residual))
     if is_few:
         operands = x.ravel(), values, scales, bias, residual, result.ravel()
-        launch_parts(_linear, _parts(outputs * width), *operands)
+        parts = min(outputs * width // _LEAST_PART or 1, thread_count())
+        launch_parts(_linear, parts, *operands)
     else:
         launch(gemm.gemm, as_rows(result), as_rows(x), values, scales, True, bias, residual)
     return result
@@ -77,14 +88,6 @@ def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
     _dequantize_rows(out, values, scales, np.arange(len(out)))
 
 
-def _parts(size: int) -> int:
-    """A part for each thread, or several if they are large, so that a quick thread takes more."""
-    threads = thread_count()
-    if size < threads * _LEAST_PART:
-        return max(size // _LEAST_PART, 1)
-    return threads * max(size // (threads * _LARGE_PART), 1)
-
-
 def _suits_gemm(weight: Matrix) -> bool:
     is_even = all(size and not size % gemm.WIDTH for size in weight.shape)
     is_readable = _stored(weight)[0] is not None
@@ -101,19 +104,34 @@ def _add_few_rows(
     weight: np.ndarray,
     scale: float,
 ) -> None:
+    """Eight outputs at a time, from a square of the weight that is transposed in registers."""
     outputs, rank = weight.shape
-    whole = rank // LANES * LANES
+    groups = outputs // LANES if rank % LANES == 0 else 0
     for row in range(len(out)):
-        inputs, result = x[row], out[row, start:]
-        for output in range(outputs * part // parts, outputs * (part + 1) // parts):
-            prefetch(weight, output * rank + _AHEAD)
+        for group in range(groups * part // parts, groups * (part + 1) // parts):
             sums = splat(0)
-            for k in range(0, whole, LANES):
-                sums = multiply_add(load(inputs, k), load(weight, output * rank + k), sums)
-            term = total(sums)
-            for k in range(whole, rank):
-                term += inputs[k] * weight[output, k]
-            result[output] += np.float32(scale) * term
+            for k in range(0, rank, LANES):
+                at = group * LANES * rank + k
+                square = (
+                    load(weight, at),
+                    load(weight, at + rank),
+                    load(weight, at + 2 * rank),
+                    load(weight, at + 3 * rank),
+                    load(weight, at + 4 * rank),
+                    load(weight, at + 5 * rank),
+                    load(weight, at + 6 * rank),
+                    load(weight, at + 7 * rank),
+                )
+                for index, column in enumerate(transposed(square)):
+                    prefetch(weight, at + index * rank + _AHEAD)
+                    sums = multiply_add(load_splat(x, row * rank + k + index), column, sums)
+            at = row * out.shape[1] + start + group * LANES
+            store(out, at, multiply_add(splat(scale), sums, load(out, at)))
+        for output in range(groups * LANES + part, outputs, parts):
+            term = np.float32(0)
+            for k in range(rank):
+                term += x[row, k] * weight[output, k]
+            out[row, start + output] += np.float32(scale) * term
 
 
 @compiled
