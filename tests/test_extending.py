@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.tiny import PAIRS, change_json, tiny_model
-from zeropoint import Model, Sequential, Tensor, ZeroPoint, ZeroPointError, check_gradients, nn
+from tests.tiny import PAIRS, change_json, random_ids, tiny_model
+from zeropoint import Model, Sequential, Tensor, ZeroPoint, check_gradients, nn
 from zeropoint.optim import Optimizer
 
 ROOT = Path(__file__).parents[1]
@@ -64,18 +64,22 @@ def test_an_optimizer(added, tmp_path):
 
 
 def test_an_architecture(added, tmp_path):
-    """Without its window, Mistral must give what transformers gave for Llama."""
+    """Until its window is passed, Mistral must give what transformers gave for Llama."""
     folder = shutil.copytree(ROOT / "tests/references/llama3-rope", tmp_path / "mistral")
-    change_json(folder / "config.json", model_type="mistral")
-    with pytest.raises(ZeroPointError, match="sliding_window = 4096"):
-        ZeroPoint.from_pretrained(folder)
-    change_json(folder / "config.json", sliding_window=None)
     expected = load_file(folder / "expected.safetensors")
+    change_json(folder / "config.json", model_type="mistral", sliding_window=9)
+    error = abs(ZeroPoint.from_pretrained(folder)(expected["ids"]).data - expected["logits"])
+    assert error[:, :9].max() < 1e-4 and error[:, 9].max() > 1e-2
+    change_json(folder / "config.json", sliding_window=None)
     logits = ZeroPoint.from_pretrained(folder)(expected["ids"])
     np.testing.assert_allclose(logits.data, expected["logits"], atol=1e-4)
 
-    model = tiny_model("mistral")
+    model, ids = tiny_model("mistral", sliding_window=5), random_ids(1, 12)
     model.save_pretrained(tmp_path / "base")
-    model.finetune(PAIRS, out=tmp_path / "run", lora=2, steps=1)
+    before = model(ids).data
+    model.finetune(PAIRS, out=tmp_path / "run", lora=2, steps=2, lr=0.01)
     again = ZeroPoint.from_pretrained(tmp_path / "run")
-    assert again.generate("Say", max_new_tokens=5) == model.generate("Say", max_new_tokens=5)
+    cache = again.new_cache()
+    stepwise = np.hstack([again(ids[:, [t]], cache=cache).data for t in range(12)])
+    np.testing.assert_allclose(stepwise, model(ids).data, atol=1e-4)
+    assert abs(stepwise - before).max() > 1e-2 and cache.recorded[1] is not None

@@ -64,9 +64,11 @@ def test_an_error_is_one_message(hub, arguments, variables, message):
 
 def test_a_closed_pipe_ends_quietly(base):
     command = command_line("generate", base, "Hi", "--min-new-tokens", 200)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.close()
-        assert b"Error" not in process.stderr.read()
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert done.returncode == 141 and b"Error" not in done.stderr
 
 
 def python_without_numba(code, **variables):

@@ -8,7 +8,7 @@ from zeropoint.autograd.graph import grad_enabled
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import as_indices, shape_error
 from zeropoint.kernels.formats import row_tiles
-from zeropoint.kernels.numpy import matmul as products
+from zeropoint.kernels.numpy import matmul
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 
 IGNORED = -100  # A target that adds nothing to a loss.
@@ -34,11 +34,11 @@ def cross_entropy(logits: TensorLike, targets: ArrayLike) -> Tensor:
     logits = as_tensor(logits)
     shape = logits.shape
     rows, classes = _scored(targets, logits, shape[-1])
-    slopes = logits.data.reshape(-1, shape[-1])[rows]
-    losses = cross_entropy_in_place(slopes, classes)
+    grad_logits = logits.data.reshape(-1, shape[-1])[rows]
+    losses = cross_entropy_in_place(grad_logits, classes)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        return (_scatter(slopes * (gradient / len(rows)), rows, shape),)
+        return (_scatter(grad_logits * (gradient / len(rows)), rows, shape),)
 
     return record(np.asarray(losses.mean()), (logits,), backward)
 
@@ -63,13 +63,13 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
     chunks = -(-len(rows) * len(matrix) // LOGITS_AT_ONCE)
     for chunk in np.array_split(np.arange(len(rows)), min(chunks, len(rows))):
         hidden = inputs[chunk]
-        slopes = products.linear(hidden, matrix, None, None)
-        total += cross_entropy_in_place(slopes, classes[chunk]).sum(dtype=np.float64)
+        grad_logits = matmul.linear(hidden, matrix, None, None)
+        total += cross_entropy_in_place(grad_logits, classes[chunk]).sum(dtype=np.float64)
         if grad_x is not None:
-            grad_x[chunk] = products.linear_input_gradient(slopes, matrix)
+            grad_x[chunk] = matmul.linear_input_gradient(grad_logits, matrix)
         if grad_weight is not None:
             for tile in row_tiles(grad_weight, 1 << 19):
-                grad_weight[tile] += slopes[:, tile].T @ hidden
+                grad_weight[tile] += grad_logits[:, tile].T @ hidden
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
         scale = gradient / len(rows)  # 1 when the loop asks for the sum, which saves a large copy

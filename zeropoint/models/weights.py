@@ -72,7 +72,7 @@ def stored_dtype(config: Mapping[str, Any]) -> np.dtype:
 
 
 def held_dtype(requested: str, stored: np.dtype) -> np.dtype:
-    """The form to hold a matrix in. "auto" loses nothing, and stays narrow where that is faster."""
+    """The format to hold a matrix in. "auto" loses nothing, and keeps BF16 if that is faster."""
     if requested != "auto":
         return DTYPES[requested]
     return BFLOAT16 if stored == BFLOAT16 and backend() == "numba" else DTYPES["float32"]
