@@ -4,7 +4,7 @@ import copy
 import gc
 import multiprocessing
 import pickle
-import weakref
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,8 +28,8 @@ def close(found, expected):
 
 
 def interrupt(layer, monkeypatch, calls=0):
-    """Press Ctrl+C in the layer's MLP, after so many calls, and so between two layers' caches."""
-    forward, left = layer.mlp.forward, iter(range(calls))
+    """Press Ctrl+C after the layer's attention, and so between two layers' caches."""
+    forward, left = layer.self_attn.o_proj.forward, iter(range(calls))
 
     def interrupted(*arguments):
         if isinstance(arguments[0].data, np.ndarray) and next(left, None) is None:
@@ -37,7 +37,7 @@ def interrupt(layer, monkeypatch, calls=0):
         np.asarray(arguments[0].data)  # This also keeps the step from being recorded.
         return forward(*arguments)
 
-    monkeypatch.setattr(layer.mlp, "forward", interrupted)
+    monkeypatch.setattr(layer.self_attn.o_proj, "forward", interrupted)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -107,28 +107,31 @@ def test_a_chat_cache_is_reused_only_while_the_weights_stay(model):
     cache, longer = model.new_cache(), [*HELLO, {"role": "assistant", "content": ""}, *HELLO]
     for settings in {}, {"lora": 2}, {"lora": 2}:
         model.chat(HELLO, cache=cache, max_new_tokens=1)
-        reply = model.chat(longer, cache=cache.copy(), stream=True, **EIGHT)
-        assert "".join(reply) and reply.prompt_tokens == len(".user: Hello there.assistant: ")
+        reply = model.chat(longer, cache=cache, stream=True, max_new_tokens=1)
+        assert reply.prompt_tokens == len(".user: Hello there.assistant: ")
+        model.chat(HELLO, cache=cache, max_new_tokens=1)
         model.finetune(PAIRS, steps=2, lr=0.05, **settings)
         assert model.chat(longer, cache=cache, **EIGHT) == model.chat(longer, **EIGHT)
 
 
-def test_a_dropped_stream_is_freed_without_a_collection(model, backend, monkeypatch):
-    model.generate("Compile first", **EIGHT)
-    caches, new_cache = [], model.model.new_cache
-    monkeypatch.setattr(
-        model.model, "new_cache", lambda n: (caches.append(new_cache(n)), caches[-1])[1]
-    )
-    gc.disable()
-    try:
-        stream = model.stream("Hello", **EIGHT)
+def test_dropped_streams_are_freed_without_a_collection(backend):
+    model = tiny_model()
+
+    def begin():
+        stream = model.stream("Hello", max_new_tokens=1000, min_new_tokens=9)
         next(stream), next(stream), next(stream)
-        cache = caches.pop()
-        parts = [stream, cache, cache.recorded[1], *cache.layers[0].state_dict().values()]
-        alive = list(map(weakref.ref, parts))
-        del stream, cache, parts
-        assert not [reference for reference in alive if reference() is not None]
+        return stream
+
+    begin()  # Kernels are compiled on first use.
+    gc.disable()
+    tracemalloc.start()
+    try:
+        streams = [begin() for _ in range(10)]
+        held = tracemalloc.get_traced_memory()[0]
+        streams.clear()
+        assert held > 5e6 and tracemalloc.get_traced_memory()[0] < held / 20
     finally:
+        tracemalloc.stop()
         gc.enable()
 
 
