@@ -21,3 +21,26 @@ def base(tmp_path):
     """The folder of a tiny Llama with a tokenizer and a chat template."""
     tiny_model().save_pretrained(tmp_path / "base")
     return tmp_path / "base"
+
+
+@pytest.fixture
+def machine_code(monkeypatch):
+    """The files whose compiled code has been called, since this list was cleared."""
+    pytest.importorskip("numba")
+    from zeropoint.kernels.numba import attention, gemm, jit, pool
+
+    files, call, pack = [], jit.compiled.__call__, pool.pack
+
+    def noting(method):
+        def noted(kernel, *arguments):
+            if (file := kernel.name.split(".")[-2]) != "pool":  # Its workers may wake at any time.
+                files.append(file)
+            return method(kernel, *arguments)
+
+        return noted
+
+    monkeypatch.setattr(jit.compiled, "__call__", noting(call))
+    monkeypatch.setattr(pool, "pack", noting(pack))
+    for file in attention, gemm:  # These are right on any CPU, and quicker only on some.
+        monkeypatch.setattr(file, "SUITS_THIS_CPU", True)
+    return files

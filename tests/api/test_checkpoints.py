@@ -38,7 +38,7 @@ def change_tensors(path, change):
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"zeropoint_format": 2}, "Upgrade"),
+        ({"zeropoint_format": 3}, "Upgrade"),
     ],
 )
 def test_a_config_that_cannot_be_honoured(base, values, message):

@@ -12,13 +12,13 @@ from zeropoint.conversion.assembly import assemble
 from zeropoint.hub.push import push_folder
 
 BERT = Path(__file__).parents[1] / "models/bert/references/labels"
-UPGRADE = "format 2, and this release of ZeroPoint reads formats up to 1. Upgrade"
+UPGRADE = "format 3, and this release of ZeroPoint reads formats up to 2. Upgrade"
 
 
 def make_later(folder):
     for path in folder.rglob("*.json"):
         if "zeropoint_format" in json.loads(path.read_text()):
-            change_json(path, zeropoint_format=2, model_type="new")
+            change_json(path, zeropoint_format=3, model_type="new")
         elif path.name == "adapter_config.json":
             change_json(path, peft_type="NEW")
 
@@ -64,13 +64,13 @@ def test_a_run_and_its_optimizer(tmp_path):
 
 
 def test_the_parameters_of_a_conversion(tmp_path):
-    (tmp_path / "recipe.json").write_text('{"zeropoint_format": 2}')
+    (tmp_path / "recipe.json").write_text('{"zeropoint_format": 3}')
     with pytest.raises(ZeroPointError, match=UPGRADE):
         assemble(tmp_path)
 
 
 def test_a_later_checkpoint_is_not_passed_over_for_an_older_one(tmp_path):
     tiny_model().finetune(PAIRS, out=tmp_path, steps=2, save_every=1)
-    change_json(tmp_path / "trainer_state.json", zeropoint_format=2)
+    change_json(tmp_path / "trainer_state.json", zeropoint_format=3)
     with pytest.raises(ZeroPointError, match=UPGRADE):
         tiny_model().finetune(PAIRS, out=tmp_path, steps=4, resume=True)

@@ -1,4 +1,4 @@
-"""Write the tiny checkpoints of the present format. Those that exist are never written again.
+"""Write the tiny checkpoints of each format that has none. None is ever written again.
 
 python -m tests.frozen.record
 
@@ -16,10 +16,11 @@ from tests.frozen import uses
 from tests.models.bert import samples
 from tests.tiny import change_json, tiny_model, write_rows
 from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, nn, optim
-from zeropoint.hub.layout import FORMAT
+from zeropoint.hub.layout import LATEST_FORMAT
 
 LLAMA = {"hidden_size": 8, "intermediate_size": 12, "head_dim": 8, "num_attention_heads": 2}
 LLAMA |= {"num_key_value_heads": 1, "vocab_size": 72}
+BUDGETS = {"num_slots": 6, "slot_budgets": [[2], [10]]}
 # For each folder: the model's type, its config, and the dtype that it is stored in.
 DECODERS = {
     "llama": ("llama", LLAMA, "float32"),
@@ -28,6 +29,7 @@ DECODERS = {
     "gpt2": ("gpt2", {"vocab_size": 72, "n_embd": 8, "n_positions": 64}, "float32"),
     "slots": ("zeropoint", LLAMA, "float32"),
     "window": ("zeropoint", LLAMA | {"mixer": "window"}, "float32"),
+    "budgets": ("zeropoint", LLAMA | BUDGETS, "float32"),
 }
 RUN = {"steps": 6, "save_every": 3, "batch_size": 2, "lr": 0.01, "val_fraction": 0.2, "seed": 3}
 
@@ -128,13 +130,10 @@ def optimizer(name):
     return uses.fitted_on_points(model)
 
 
-def main():
-    folder = Path(__file__).with_name(f"format{FORMAT}")
-    folder.mkdir()
-    os.chdir(folder)
-    os.environ.update(ZEROPOINT_BACKEND="numpy", ZEROPOINT_THREADS="1")
+def format1():
     pairs, topics = write_rows(Path("pairs.jsonl")), write_rows(Path("topics.jsonl"), samples.ROWS)
-    expected = {name: decoder(name) for name in DECODERS} | {"adapter": adapter(), "bert": bert()}
+    expected = {name: decoder(name) for name in DECODERS if name != "budgets"}
+    expected |= {"adapter": adapter(), "bert": bert()}
     slots, llama = map(ZeroPoint.from_pretrained, ("slots", "llama"))
     encoder, labelled = Bert.from_pretrained("bert"), {"lora": 2, "label_column": "topic"}
     expected |= {
@@ -148,6 +147,18 @@ def main():
     for path in Path().rglob("adapter_config.json"):  # A base is named by its full path.
         base = json.loads(path.read_text())["base_model_name_or_path"]
         change_json(path, base_model_name_or_path=Path(base).name)
+    return expected
+
+
+def format2():
+    """It differs only for a model with `slot_budgets`."""
+    return {"budgets": decoder("budgets")}
+
+
+def write(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    expected = {"format1": format1, "format2": format2}[folder.name]()
     lines = [
         f' "{name}": {json.dumps(results, default=lambda x: x.astype(float).round(6).tolist())}'
         for name, results in expected.items()
@@ -156,4 +167,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    os.environ.update(ZEROPOINT_BACKEND="numpy", ZEROPOINT_THREADS="1")
+    for number in range(1, LATEST_FORMAT + 1):
+        if not (folder := Path(__file__).with_name(f"format{number}")).exists():
+            write(folder)

@@ -9,12 +9,12 @@ import pytest
 
 from tests.frozen.uses import USES
 from zeropoint.api import checkpoint
-from zeropoint.hub.layout import FORMAT
+from zeropoint.hub.layout import LATEST_FORMAT
 
 HERE = Path(__file__).parent
 EXPECTED = {
     f"format{number}": json.loads((HERE / f"format{number}/expected.json").read_text())
-    for number in range(1, FORMAT + 1)
+    for number in range(1, LATEST_FORMAT + 1)
 }
 
 
@@ -35,5 +35,5 @@ def test_it_goes_on_as_if_it_had_never_been_stored(folder, name, backend, tmp_pa
 
 
 def test_a_new_format_number_does_not_lock_out_an_old_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "FORMAT", FORMAT + 1)
+    monkeypatch.setattr(checkpoint, "format_of", lambda config: LATEST_FORMAT + 1)
     check("format1", "slots-run", tmp_path, monkeypatch)

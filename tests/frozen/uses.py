@@ -79,7 +79,7 @@ def run(kind, base, data, measure, folder, **settings):
 
 
 USES = {
-    **dict.fromkeys(["llama", "qwen2", "qwen3", "gpt2", "slots", "window"], decoder),
+    **dict.fromkeys(["llama", "qwen2", "qwen3", "gpt2", "slots", "window", "budgets"], decoder),
     "adapter": adapter,
     "bert": lambda folder: of_bert(Bert.from_pretrained(folder)),
     "slots-run": functools.partial(run, ZeroPoint, "slots", "pairs.jsonl", of_decoder),

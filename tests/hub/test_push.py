@@ -337,7 +337,7 @@ def test_a_base_in_the_cache_is_named_by_its_repo(hub, run):
     ("name", "content", "cause"),
     [
         ("config.json", None, "holds no checkpoint to push"),
-        ("config.json", '{"zeropoint_format": 2}', "format 2"),
+        ("config.json", '{"zeropoint_format": 3}', "format 3"),
         ("model.safetensors", "cut", "truncated"),
         ("optimizer.safetensors", None, "has no optimizer.safetensors"),
         ("README.md", "Log in with TOKEN", "README.md holds a Hugging Face token"),

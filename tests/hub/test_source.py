@@ -361,7 +361,7 @@ def test_odd_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "message"), [(2, "format 2.*Upgrade"), *((x, "integer") for x in ("1", 0, True))]
+    ("number", "message"), [(3, "format 3.*Upgrade"), *((x, "integer") for x in ("1", 0, True))]
 )
 def test_only_known_formats_open(number, message):
     check_format({}, "here")

@@ -15,7 +15,7 @@ from zeropoint.kernels.dispatch import KERNELS, compiled_version, using_backend
 from zeropoint.kernels.formats import DTYPES, quantize
 from zeropoint.kernels.numpy.attention import NO_WINDOW
 from zeropoint.kernels.numpy.images import max_pool, patches
-from zeropoint.kernels.numpy.slot_attention import Terms
+from zeropoint.kernels.numpy.slot_attention import Memory, Terms
 from zeropoint.kernels.numpy.slots import Entries, Layout
 
 for module in pkgutil.iter_modules(zeropoint.kernels.numpy.__path__):
@@ -73,17 +73,21 @@ def merge_cases(backward):
 
 
 def slot_attention_cases():
-    layout = Layout(10, 4, 1, horizon=12, frequencies=np.ones(2), decay=0.3)
     for time, head_dim, start, count in [
         (1, 16, [0, 8], [1, 1]),
         (1, 8, [40, 44], [1, 0]),
         (1, 16, [5, 41], [1, 1]),
+        (1, 16, [301, 800], [1, 1]),
         (1, 6, [43, 16], [1, 1]),
-        (9, 16, [3, 38], [9, 5]),
+        (9, 16, [3, 738], [9, 5]),
     ]:
-        inputs = normal(2, time, 12, head_dim), normal(2, time, 3), Terms(*normal(3, 3) / 4)
-        where = slot_entries(18, head_dim), np.array(start), np.array(count)
-        yield *inputs, normal(3, 2 * head_dim) / 4, layout, *where
+        for budgets in (), (3, 600, 130):
+            layout = Layout(10, 4, 1, 12, np.ones(2), decay=0.3, budgets=budgets)
+            inputs = normal(2, time, 12, head_dim), normal(2, time, 3), Terms(*normal(3, 3) / 4)
+            size = sum(layout.slots_by_head(3)) + 3 * 8
+            memory = Memory(*normal(2, 2, size, head_dim), 1 + normal(2, size, 4) ** 2)
+            where = memory, np.array(start), np.array(count)
+            yield *inputs, normal(3, 2 * head_dim) / 4, layout, *where
 
 
 def window_cases(arguments):
@@ -155,28 +159,6 @@ def arrays_in(value):
     if isinstance(value, tuple | list):
         return [array for item in value for array in arrays_in(item)]
     return [] if isinstance(value, Layout | np.dtype | None) else [np.asarray(value)]
-
-
-@pytest.fixture
-def machine_code(monkeypatch):
-    """The files whose compiled code has been called, since this list was cleared."""
-    pytest.importorskip("numba")
-    from zeropoint.kernels.numba import attention, gemm, jit, pool
-
-    files, call, pack = [], jit.compiled.__call__, pool.pack
-
-    def noting(method):
-        def noted(kernel, *arguments):
-            files.append(kernel.name.split(".")[-2])
-            return method(kernel, *arguments)
-
-        return noted
-
-    monkeypatch.setattr(jit.compiled, "__call__", noting(call))
-    monkeypatch.setattr(pool, "pack", noting(pack))
-    for file in attention, gemm:  # These are right on any CPU, and quicker only on some.
-        monkeypatch.setattr(file, "SUITS_THIS_CPU", True)
-    return files
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -1,5 +1,7 @@
 """What a write keeps, checked against the tokens themselves."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -53,8 +55,30 @@ def test_after_many_writes_a_slot_summarises_its_tokens(backend):
         np.testing.assert_allclose(stats[[MASS, COUNT, SPREAD, AGE]], expected, 1e-4, 1e-5)
 
 
-def test_a_diverged_run_gives_nan_and_no_crash(backend):
-    pool = tokens(np.full((30, 2), np.nan), np.nan)
-    slots, destination = write(pool, np.ones((1, 4), np.float32), layout(20, 10))
+@pytest.mark.parametrize("size", [20, 520])
+def test_a_diverged_run_gives_nan_and_no_crash(size, backend):
+    pool = tokens(np.full((size + 10, 2), np.nan), np.nan)
+    settings = dataclasses.replace(layout(size, 10), budgets=(size,))
+    slots, destination = write(pool, np.ones((1, 4), np.float32), settings)
     assert np.isnan(slots.keys).all()
-    assert set(destination.ravel()) == set(range(20))
+    assert set(destination.ravel()) == set(range(size))
+
+
+def test_a_large_head_drops_its_lightest_into_their_nearest_and_moves_no_other(backend):
+    rng, slots, block = np.random.default_rng(0), 600, 40
+    keys, masses = rng.normal(size=(slots + block, 8)), rng.permutation(slots + block) + 1.0
+    masses, metric = 1.02**masses, rng.uniform(0.5, 2, (1, 16)).astype(np.float32)
+    masses[0] = 1  # a sink, which is the lightest of all
+    large = dataclasses.replace(layout(slots, block, sinks=1), budgets=(slots,))
+    result, destination = write(tokens(keys, masses), metric, large)
+    homes, order = destination[0, 0], np.argsort(masses)
+    dropped, survivors = order[1 : block + 1], order[block + 1 :]
+    assert sorted(homes[survivors]) == list(range(1, slots))
+    assert (homes[survivors] == survivors)[survivors < slots].all()
+    points = np.hstack([keys, 2 * keys]) * metric
+    distances = ((points[dropped, None] - points[survivors]) ** 2).sum(axis=-1)
+    assert homes[dropped].tolist() == homes[survivors[distances.argmin(axis=1)]].tolist()
+    shares = (homes == np.arange(slots)[:, None]) * masses
+    means = shares @ keys / shares.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(result.keys[0, 0], means, atol=1e-5)
+    np.testing.assert_allclose(result.stats[0, 0, :, MASS], shares.sum(axis=1), 1e-5)

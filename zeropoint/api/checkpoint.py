@@ -18,8 +18,8 @@ from zeropoint.hub.layout import (
     ADAPTER_CONFIG,
     BASE_KEY,
     CONFIG,
-    FORMAT,
     FORMAT_KEY,
+    format_of,
 )
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import write_tensors
@@ -81,9 +81,11 @@ class Checkpoint:
         """Put the caller's number of slots in the config, or else the adapter's."""
         num_slots = self.notes.get("num_slots", None) if num_slots is None else num_slots
         if num_slots is not None:
+            from zeropoint.models.architectures.zeropoint import resized
+
             if self.config.get("model_type") != "zeropoint":
                 self.config.refuse("model_type", 'num_slots is for models of type "zeropoint"')
-            self.config.values["num_slots"] = checks.integer("num_slots", num_slots)
+            self.config.values |= resized(self.config, num_slots)
 
     def report_unused(self) -> None:
         """Name the keys and files that go unused. Call this once a model has read the config."""
@@ -245,7 +247,9 @@ def write(
         dtype = dtype or weights.exact_dtype(model, weights.stored_dtype(spec.config).name)
         tensors = weights.stored_weights(model, spec.names, dtype)
         write_tensors(staging, tensors, max_shard_size=max_shard_size)
-        write_json(staging / CONFIG, spec.stored_config(dtype) | {FORMAT_KEY: FORMAT})
+        write_json(
+            staging / CONFIG, spec.stored_config(dtype) | {FORMAT_KEY: format_of(spec.config)}
+        )
     for name, values in spec.files.items():
         (staging / name).parent.mkdir(exist_ok=True)
         write_json(staging / name, values)

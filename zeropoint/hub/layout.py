@@ -1,12 +1,14 @@
 """Which files make up a checkpoint, and the number of their format."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
 
-FORMAT = 1
+FORMAT = 1  # what is written, unless a reader of this format would misread it
+LATEST_FORMAT = 2  # adds slot_budgets
 FORMAT_KEY = "zeropoint_format"
 CARD = "README.md"
 CONFIG = "config.json"
@@ -68,6 +70,11 @@ def checkpoint_files(folder: Path) -> list[str]:
     return sorted(filter(is_checkpoint_file, names))
 
 
+def format_of(config: Mapping[str, Any]) -> int:
+    """The earliest format that can hold a model with this config."""
+    return FORMAT if config.get("slot_budgets") is None else 2
+
+
 def check_format(config: dict[str, Any], where: str) -> None:
     """Refuse a config from a later release. One that other software wrote has no format."""
     number = config.get(FORMAT_KEY, FORMAT)
@@ -76,8 +83,8 @@ def check_format(config: dict[str, Any], where: str) -> None:
             f"{where}: {FORMAT_KEY} must be a positive integer, not {number!r:.40}. "
             "Restore the value that the checkpoint was saved with."
         )
-    if number > FORMAT:
+    if number > LATEST_FORMAT:
         raise LaterFormat(
             f"{where} is in checkpoint format {number}, and this release of ZeroPoint reads "
-            f"formats up to {FORMAT}. Upgrade ZeroPoint to open it."
+            f"formats up to {LATEST_FORMAT}. Upgrade ZeroPoint to open it."
         )

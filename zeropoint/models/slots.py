@@ -3,6 +3,7 @@ token shift in front of either. docs/slots.md has the maths.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,17 +15,39 @@ from zeropoint.functional.slots import (
     slot_attention,
     token_shift,
 )
-from zeropoint.kernels.numpy.slots import Entries, Layout
+from zeropoint.kernels.numpy.slot_attention import Memory
+from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.attention import ForwardContext, Mixer
 from zeropoint.models.cache import LayerCache, State, eager_every
 from zeropoint.nn import initializers
 
 
+def budget_floor(mean: int, sinks: int) -> int:
+    """The fewest slots that a head is left with, when budgets are fitted or rescaled to `mean`."""
+    return min(mean, max(mean // 8 + 8, sinks + 1))
+
+
+def rescale_budgets(budgets: Sequence[Sequence[float]], mean: int, floor: int) -> list[list[int]]:
+    """Whole numbers in the proportions of `budgets`, but at least `floor`, with exactly this mean.
+
+    `budgets` has a number for each layer and key/value head, none negative and not all zero.
+    """
+    shares, floor = np.array(budgets, np.float64), min(floor, mean)
+    largest, total = np.sort(shares[shares > 0])[::-1], mean * shares.size
+    # With the k largest above the floor and the rest on it, each k gives a factor. The least holds.
+    on_floor = shares.size - np.arange(1, len(largest) + 1)
+    exact = np.maximum(shares * ((total - floor * on_floor) / largest.cumsum()).min(), floor)
+    result = exact.astype(np.int64)
+    rounded_up = np.argsort(result - exact, axis=None, kind="stable")[: total - result.sum()]
+    result.flat[rounded_up] += 1
+    return result.tolist()
+
+
 class SlotCache(LayerCache):
-    """Room for the slots and two blocks, however long the sequences become."""
+    """Room for each head's slots and two blocks, however long the sequences become."""
 
     def __init__(self, batch_size: int, kv_heads: int, head_dim: int, layout: Layout) -> None:
-        shape = batch_size, kv_heads, layout.num_slots + 2 * layout.block_size
+        shape = batch_size, sum(layout.slots_by_head(kv_heads)) + kv_heads * 2 * layout.block_size
         self.keys, self.values = np.zeros((2, *shape, head_dim), np.float32)
         self.stats = np.zeros((*shape, 4), np.float32)
         self.eager_every = layout.block_size  # when a block is written to the slots
@@ -54,7 +77,7 @@ class _FixedState(Mixer):
         inputs = qkv, self.gates(x), terms, self.metric.data, self.layout
         if state is None:
             return slot_attention(*inputs)
-        memory = Entries(state.keys, state.values, state.stats)
+        memory = Memory(state.keys, state.values, state.stats)
         return cached_slot_attention(*inputs, memory, span.start, span.count)
 
 

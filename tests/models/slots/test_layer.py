@@ -5,22 +5,33 @@ import pytest
 
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.kernels.dispatch import using_backend
+from zeropoint.kernels.numpy import slots
 from zeropoint.models.architectures import llama
 
 SLOTS, BLOCK = 8, 4
 LENGTH = 45  # above SLOTS + 2 * BLOCK, and no multiple of BLOCK
 BASE = llama.EXAMPLE | {"model_type": "zeropoint", "num_slots": SLOTS, "block_size": BLOCK}
 AS_LLAMA = {"rotary_fraction": 1, "slot_positions": True, "token_shift": False}
+BUDGETS = {"slot_budgets": [[3, 18], [13, 13]], "num_slots": 12}
 VARIANTS = {
     "from scratch": {},
     "converted": AS_LLAMA | {"num_sinks": 2, "slot_horizon": 24},
     "fixed gate": {"slot_gate": False},
-    "uneven": {"num_slots": 7, "block_size": 5, "num_sinks": 1},
+    "budgets": AS_LLAMA | BUDGETS | {"num_sinks": 1, "slot_horizon": 24},
+    "budgets from scratch": BUDGETS,
+    "window with budgets": BUDGETS | {"mixer": "window", "num_sinks": 1, "slot_horizon": 24},
+    "slots no multiple of the block": {"num_slots": 7, "block_size": 5, "num_sinks": 1},
     "fewer slots than a block": {"num_slots": 2, "block_size": 6},
     "window": {"mixer": "window", "num_sinks": 2, "slot_horizon": 24},
     "full": {"mixer": "full"},
 }
 every_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+
+
+@pytest.fixture(autouse=True)
+def small_heads_count_as_large(monkeypatch):
+    """So that the budgets above get both kinds of write."""
+    monkeypatch.setattr(slots, "ALL_PAIRS_UP_TO", 10)
 
 
 def make(variant, neutral=False):
@@ -95,13 +106,16 @@ def test_gradients_match_finite_differences(variant):
 
 
 @every_variant
-def test_backends_give_the_same_gradients(variant):
-    pytest.importorskip("numba")
+def test_backends_give_the_same_gradients(variant, machine_code):
     gradients = []
     for name in "numpy", "numba":
         with using_backend(name):
             model = make(variant)
-            model.loss(tokens(2)).backward()
+            loss = model.loss(tokens(2))
+            machine_code.clear()
+            loss.backward()
+            file = "attention" if variant.get("mixer") == "full" else "slots"
+            assert file in machine_code if name == "numba" else not machine_code
             gradients.append([p.grad for p in model.parameters() if p.requires_grad])
     for expected, found in zip(*gradients, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -147,8 +161,8 @@ def test_slots_are_chosen_at_load_time(dtype, tmp_path):
     model, ids = make({}), tokens()
     model.save_pretrained(tmp_path / "model")
     same, more = (
-        ZeroPoint.from_pretrained(tmp_path / "model", dtype=dtype, num_slots=slots)
-        for slots in (None, 40)
+        ZeroPoint.from_pretrained(tmp_path / "model", dtype=dtype, num_slots=count)
+        for count in (None, 40)
     )
     assert more.new_cache().nbytes > 2 * same.new_cache().nbytes
     error = np.abs(same(ids).data - more(ids).data).max(axis=(0, 2))

@@ -1,10 +1,13 @@
 """Attention over memory slots and a window of tokens, in one softmax.
 
 A query sees the slots, the previous block, and its own block up to itself. They lie in that order,
-so that until the slots are full a memory is laid out like any cache of keys and values.
+so that until the slots are full a memory is laid out like any cache of keys and values. Heads
+may have different numbers of slots. Those with equal numbers are computed together, as one run.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,9 +46,33 @@ class Terms(NamedTuple):
     spread_bias: np.ndarray
     spread_scale: np.ndarray
 
+    def heads(self, which: slice) -> "Terms":
+        return Terms(*(term[which] for term in self))
 
-# For each block, the entries that it read and the routing of the write just before it, if any.
-Trace = list[tuple[Entries, np.ndarray]]
+
+class Memory(NamedTuple):
+    """A cache's keys and values (batch, entries, head_dim), and stats (batch, entries, 4).
+
+    The heads lie one after another, each with room for its own slots and two blocks.
+    """
+
+    keys: np.ndarray
+    values: np.ndarray
+    stats: np.ndarray
+
+    def runs(
+        self, row: int, layout: Layout, kv_heads: int
+    ) -> Iterator[tuple[slice, Layout, Entries]]:
+        """`layout.runs`, each with a view of its entries in one row."""
+        first = 0
+        for heads, own in layout.runs(kv_heads):
+            shape = 1, heads.stop - heads.start, own.num_slots + 2 * own.block_size
+            entries = slice(first, first := first + math.prod(shape))
+            yield heads, own, Entries(*(x[row, entries].reshape(*shape, -1) for x in self))
+
+
+# For each run and block, the entries that were read and the routing of the write before, if any.
+Trace = list[list[tuple[Entries, np.ndarray]]]
 
 
 def slot_attention(
@@ -58,21 +85,25 @@ def slot_attention(
 ) -> np.ndarray:
     """Whole sequences, a block at a time. `trace` is filled with what the backward pass needs."""
     time, block = qkv.shape[1], layout.block_size
-    queries, tokens = _tokens(qkv, gates, 0, block)
+    queries, every_head = _tokens(qkv, gates, 0, block)
     group_size, result = queries.shape[2] // time, np.empty_like(queries)
-    seen, destination = tokens.part(0, 0), np.empty(0, np.int64)
-    for first in range(0, time, block):
-        if layout.writes_at(first):
-            seen, destination = write(seen.part(0, seen.size - block), metric, layout)
-            seen = seen.followed_by(tokens.part(first - block, first + block))
-        else:
-            seen = tokens.part(0, first + block)
-        rows = np.s_[:, :, first * group_size : (first + block) * group_size]
-        np.matmul(
-            _weights(queries[rows], seen, terms, group_size)[0], seen.values, out=result[rows]
-        )
+    for heads, own in layout.runs(len(metric)):
+        tokens, steps = every_head.heads(heads), []
+        seen, destination = tokens.part(0, 0), np.empty(0, np.int64)
+        for first in range(0, time, block):
+            if layout.writes_at(first):
+                pool = seen.part(0, seen.size - block).copy()
+                seen, destination = write(pool, metric[heads], own)
+                seen = seen.followed_by(tokens.part(first - block, first + block))
+            else:
+                seen = tokens.part(0, first + block)
+            rows = np.s_[:, heads, first * group_size : (first + block) * group_size]
+            weights = _weights(queries[rows], seen, terms.heads(heads), group_size)[0]
+            np.matmul(weights, seen.values, out=result[rows])
+            if trace is not None:
+                steps.append((seen, destination))
         if trace is not None:
-            trace.append((seen, destination))
+            trace.append(steps)
     return ungroup(result, time).reshape(*qkv.shape[:2], -1)
 
 
@@ -92,24 +123,25 @@ def slot_attention_backward(
     gradient = group(gradient.reshape(batch, time, -1, head_dim), len(metric))
     grad_queries, grad_terms = np.empty_like(queries), np.zeros((3, len(metric)), qkv.dtype)
     grad_tokens = Entries(*(np.zeros(array.shape, qkv.dtype) for array in tokens))
-    grad_pool = grad_tokens.part(0, 0)
-    for index, (seen, destination) in reversed(list(enumerate(trace))):
-        first = index * block
-        rows = np.s_[:, :, first * group_size : (first + block) * group_size]
-        grad_queries[rows], grad_seen, shares = _read_backward(
-            gradient[rows], queries[rows], seen, terms, group_size
-        )
-        grad_terms += shares
-        _add(grad_seen, grad_pool)
-        window = grad_tokens.part(max(first - block, 0), first + block)
-        slots = seen.size - window.size
-        _add(window, grad_seen.part(slots, seen.size))
-        grad_pool = grad_seen.part(0, slots)
-        if slots:
-            pool = trace[index - 1][0].part(0, destination.shape[-1])
-            grad_pool = write_backward(
-                grad_pool, pool, seen.part(0, slots), destination, metric, layout
+    for (heads, own), steps in zip(layout.runs(len(metric)), trace, strict=True):
+        grad_pool = grad_tokens.heads(heads).part(0, 0)
+        for index, (seen, destination) in reversed(list(enumerate(steps))):
+            first = index * block
+            rows = np.s_[:, heads, first * group_size : (first + block) * group_size]
+            grad_queries[rows], grad_seen, shares = _read_backward(
+                gradient[rows], queries[rows], seen, terms.heads(heads), group_size
             )
+            grad_terms[:, heads] += shares
+            _add(grad_seen, grad_pool)
+            window = grad_tokens.heads(heads).part(max(first - block, 0), first + block)
+            slots = seen.size - window.size
+            _add(window, grad_seen.part(slots, seen.size))
+            grad_pool = grad_seen.part(0, slots)
+            if slots:
+                pool = steps[index - 1][0].part(0, destination.shape[-1])
+                grad_pool = write_backward(
+                    grad_pool, pool, seen.part(0, slots), destination, metric[heads], own
+                )
     grad_queries /= math.sqrt(head_dim)
     parts = ungroup(grad_queries, time), *(array.swapaxes(1, 2) for array in grad_tokens[:2])
     grad_log_mass = (grad_tokens.stats[..., MASS] * tokens.stats[..., MASS]).swapaxes(1, 2)
@@ -152,37 +184,37 @@ def cached_slot_attention(
     terms: Terms,
     metric: np.ndarray,
     layout: Layout,
-    memory: Entries,
+    memory: Memory,
     start: np.ndarray,
     count: np.ndarray,
 ) -> np.ndarray:
     """Give `memory` each row's first `count` tokens, which follow `start` others, and read it."""
-    batch, time, packed, head_dim = qkv.shape
-    heads, block = packed - 2 * len(metric), layout.block_size
-    result = np.zeros((batch, time, heads, head_dim), qkv.dtype)
-    for row, (before, new) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
-        mine, first = Entries(*(array[row : row + 1] for array in memory)), 0
-        while first < new:
-            position = before + first
-            last = min(first + block - position % block, new)
-            if layout.writes_at(position):
-                make_room(memory, row, position, metric, layout)
-            chunk = np.s_[row : row + 1, first:last]
-            queries, tokens = _tokens(qkv[chunk], gates[chunk], position, block)
-            mine.put(layout.held(position), tokens)
-            seen = mine.part(0, layout.held(position) + tokens.size)
-            weights = _weights(queries, seen, terms, heads // len(metric))[0]
-            result[chunk], first = ungroup(weights @ seen.values, tokens.size), last
-    return result.reshape(batch, time, -1)
+    result, block = np.zeros(mixed_shape(qkv, len(metric)), qkv.dtype), layout.block_size
+    for row in np.flatnonzero(count).tolist():
+        before, new = int(start[row]), int(count[row])
+        real = np.s_[row : row + 1, :new]
+        queries, tokens = _tokens(qkv[real], gates[real], before, block)
+        group_size, mixed = queries.shape[2] // new, np.empty_like(queries)
+        cuts = [0, *range(block - before % block, new, block), new]
+        for heads, own, entries in memory.runs(row, layout, len(metric)):
+            for first, last in itertools.pairwise(cuts):
+                if layout.writes_at(position := before + first):
+                    make_room(entries, position, metric[heads], own)
+                entries.put(own.held(position), tokens.heads(heads).part(first, last))
+                seen = entries.part(0, own.held(position) + last - first)
+                rows = np.s_[:, heads, first * group_size : last * group_size]
+                weights = _weights(queries[rows], seen, terms.heads(heads), group_size)[0]
+                np.matmul(weights, seen.values, out=mixed[rows])
+        result[real] = ungroup(mixed, new).reshape(new, -1)
+    return result
 
 
-def make_room(memory: Entries, row: int, position: int, metric: np.ndarray, layout: Layout) -> None:
-    """Write the older block of one row's window to its slots, and move the newer block up."""
-    mine = Entries(*(array[row : row + 1] for array in memory))
-    end = layout.held(position - 1) + 1
-    slots = write(mine.part(0, end - layout.block_size), metric, layout)[0]
-    mine.put(0, slots)
-    mine.put(slots.size, mine.part(end - layout.block_size, end))
+def make_room(entries: Entries, position: int, metric: np.ndarray, layout: Layout) -> None:
+    """Write the older block of one run's window to its slots, and move the newer block up."""
+    newer = layout.held(position - 1) + 1 - layout.block_size
+    slots = write(entries.part(0, newer), metric, layout)[0]
+    if slots.size < newer:
+        entries.put(slots.size, entries.part(newer, newer + layout.block_size))
 
 
 def _tokens(

@@ -4,9 +4,10 @@ An entry is one token, or a slot that stands for several. Besides a key and a va
 statistics, whose columns are named below.
 """
 
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ AGE = 3  # their mean distance from the start of the block being read
 SENIORITY = 1e-5  # Each entry counts as this much heavier than the next.
 TOLERANCE = 1e-5  # A squared distance within this share of the squared lengths is zero.
 
+ALL_PAIRS_UP_TO = 512  # A head with a larger budget gets the write of linear cost.
+
 
 class Entries(NamedTuple):
     """Keys and values (batch, kv_heads, entries, head_dim), and stats (..., entries, 4)."""
@@ -38,6 +41,12 @@ class Entries(NamedTuple):
 
     def part(self, first: int, last: int) -> "Entries":
         return Entries(*(array[:, :, first:last] for array in self))
+
+    def heads(self, which: slice) -> "Entries":
+        return Entries(*(array[:, which] for array in self))
+
+    def copy(self) -> "Entries":
+        return Entries(*(array.copy() for array in self))
 
     def followed_by(self, others: "Entries") -> "Entries":
         return Entries(*(np.concatenate(pair, axis=2) for pair in zip(self, others, strict=True)))
@@ -60,6 +69,20 @@ class Layout:
     keeps_positions: bool = True
     merges: bool = True  # If not, the oldest entries are forgotten: a window with sinks.
     router: Callable[..., np.ndarray] | None = None  # stands in for `route`, to hold it still
+    budgets: tuple[int, ...] = ()  # each key/value head's slots, if they are not all `num_slots`
+
+    def slots_by_head(self, kv_heads: int) -> tuple[int, ...]:
+        return self.budgets or (self.num_slots,) * kv_heads
+
+    def runs(self, kv_heads: int) -> Iterator[tuple[slice, "Layout"]]:
+        """Each run of heads with equal budgets, which are computed together, and its layout.
+
+        `held` and the functions of this file are for one run.
+        """
+        first = 0
+        for slots, equal in itertools.groupby(self.slots_by_head(kv_heads)):
+            heads = slice(first, first := first + len(list(equal)))
+            yield heads, replace(self, num_slots=slots, budgets=self.budgets[heads])
 
     def held(self, position: int) -> int:
         """How many entries come before the token at `position`."""
@@ -73,19 +96,26 @@ class Layout:
 def write(pool: Entries, metric: np.ndarray, layout: Layout) -> tuple[Entries, np.ndarray]:
     """Reduce `pool`, the slots and then one block, to the new slots. Also say where each went.
 
-    `metric` (kv_heads, 2 * head_dim) scales the channels of keys, then values, in all distances.
+    It works in place: the new slots are the pool's first entries. `metric` (kv_heads, 2 * head_dim)
+    scales the channels of keys, then values, in all distances.
     """
-    pool = _grow_older(pool, layout)[0]
+    _grow_older(pool, layout)
     sinks, slots = layout.num_sinks, layout.num_slots
-    destination = np.tile(np.arange(pool.size), (*pool.keys.shape[:2], 1))
+    destination = np.empty(pool.stats.shape[:3], np.int64)
+    destination[:] = np.arange(pool.size)
     if pool.size <= slots:
         return pool, destination
-    if layout.merges:
-        router, free = layout.router or route, pool.part(sinks, pool.size)
-        destination[..., sinks:] = sinks + router(*free, metric, slots - sinks)
-    else:
+    free = pool.part(sinks, pool.size)
+    if not layout.merges:
         destination[..., sinks:] = np.maximum(destination[..., sinks:] - pool.size + slots, sinks)
-    return Entries(*merge(*pool, destination, metric, slots)), destination
+        free.put(0, free.part(pool.size - slots, free.size))
+    elif layout.budgets and slots > ALL_PAIRS_UP_TO and not layout.router:
+        destination[..., sinks:] = sinks + route_lightest(*free, metric, slots - sinks)
+        _merge_changed(pool, destination, metric, slots)
+    else:
+        destination[..., sinks:] = sinks + (layout.router or route)(*free, metric, slots - sinks)
+        pool.put(0, Entries(*merge(*pool, destination, metric, slots)))
+    return pool.part(0, slots), destination
 
 
 def write_backward(
@@ -96,13 +126,16 @@ def write_backward(
     metric: np.ndarray,
     layout: Layout,
 ) -> Entries:
-    """The gradient of `pool` from that of `slots`. Routing, counts and ages have none."""
-    pool, cos, sin, kept = _grow_older(pool, layout)
+    """The gradient of `pool`, as it was before `write`, from that of `slots`.
+
+    Routing, counts and ages have none. `gradient` is overwritten.
+    """
+    turns, kept = _grow_older(pool := pool.copy(), layout)
     if pool.size > slots.size:
         gradient = Entries(*merge_backward(*gradient, *pool, *slots, destination, metric))
-    stats = gradient.stats.copy()
-    stats[..., MASS] *= kept
-    return Entries(_turn(gradient.keys, cos, -sin), gradient.values, stats)
+    gradient.stats[..., MASS] *= kept
+    _turn(gradient.keys, turns, -layout.block_size, layout)
+    return gradient
 
 
 @dispatched
@@ -133,6 +166,68 @@ def route(
     hosts = np.where(survives[..., None, :], _gather(cost, dropped), np.inf).argmin(axis=-1)
     np.put_along_axis(destination, dropped, _gather(destination, hosts), axis=-1)
     return destination
+
+
+def route_lightest(
+    keys: np.ndarray, values: np.ndarray, stats: np.ndarray, metric: np.ndarray, slots: int
+) -> np.ndarray:
+    """`route` at a cost that is linear in the slots: the lightest entries join their nearest.
+
+    Survivors keep their places, but for those past the last slot, which take the vacant ones.
+    """
+    size = keys.shape[2]
+    # It repeats, so that even in the largest head it only breaks ties.
+    handicaps = np.exp(SENIORITY * (np.arange(size) % 1024)).astype(stats.dtype)
+    lightness = handicaps / stats[..., MASS]
+    dropped = np.sort(np.argpartition(lightness, slots)[..., slots:])
+    survives = np.ones(lightness.shape, bool)
+    np.put_along_axis(survives, dropped, False, axis=-1)
+    destination = np.empty(lightness.shape, np.int64)
+    destination[:] = np.arange(size)
+    destination[..., slots:][survives[..., slots:]] = dropped[dropped < slots]
+    hosts = nearest_survivors(keys, values, metric, handicaps, dropped)
+    np.put_along_axis(destination, dropped, _gather(destination, hosts), axis=-1)
+    return destination
+
+
+def nearest_survivors(
+    keys: np.ndarray,
+    values: np.ndarray,
+    metric: np.ndarray,
+    handicaps: np.ndarray,
+    dropped: np.ndarray,
+) -> np.ndarray:
+    """For each of the (batch, kv_heads, count) entries `dropped`, the nearest that is not one.
+
+    The squared distance to an entry is multiplied by its handicap.
+    """
+    points = np.concatenate([keys, values], axis=-1)
+    points -= _gather(points, dropped).mean(axis=2, keepdims=True)
+    points *= metric[:, None]
+    lengths, own = np.vecdot(points, points) * (1 - TOLERANCE), _gather(points, dropped)
+    distances = (-2 * own) @ points.mT
+    distances += lengths[..., None, :]
+    distances += _gather(lengths, dropped)[..., None]
+    np.fmax(distances, 0, out=distances)  # NaN becomes 0 too, so that a survivor is always found.
+    distances *= handicaps
+    np.put_along_axis(distances, dropped[..., None, :], np.inf, axis=-1)
+    return distances.argmin(axis=-1)
+
+
+def _merge_changed(pool: Entries, destination: np.ndarray, metric: np.ndarray, slots: int) -> None:
+    """`merge` in place after `route_lightest`, which changes two slots an entry at the most."""
+    is_changed = destination != np.arange(pool.size)
+    rows, heads, _ = moved = np.nonzero(is_changed)
+    is_changed[rows, heads, destination[moved]] = True
+    count = int(is_changed.sum(axis=-1).max())  # Heads with fewer take in slots that stay the same.
+    members = np.sort(np.argsort(~is_changed, kind="stable")[..., :count])
+    places, numbers = members[..., : count - (pool.size - slots)], np.empty_like(destination)
+    np.put_along_axis(numbers, members, np.arange(count), axis=-1)
+    among_members = _gather(numbers, _gather(destination, members))
+    changed = Entries(*(_gather(array, members) for array in pool))
+    merged = merge(*changed, among_members, metric, places.shape[-1])
+    for array, new in zip(pool, merged, strict=True):
+        array[_index(places)] = new
 
 
 @dispatched
@@ -190,11 +285,9 @@ def merge_backward(
     return grad_keys * share, grad_values * share, grad_stats
 
 
-def _grow_older(
-    pool: Entries, layout: Layout
-) -> tuple[Entries, np.ndarray, np.ndarray, np.ndarray]:
-    """The pool one block later, the cos and sin that turned its keys, and its factors of mass."""
-    block, sinks, stats = layout.block_size, layout.num_sinks, pool.stats.copy()
+def _grow_older(pool: Entries, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Make the pool one block older. Return which keys were turned, and the factors of mass."""
+    block, sinks, stats = layout.block_size, layout.num_sinks, pool.stats
     kept = np.ones(pool.size, stats.dtype)
     kept[sinks:] = math.exp(-layout.decay * block / layout.num_slots)
     if not layout.merges:
@@ -205,17 +298,25 @@ def _grow_older(
     # A key that would pass the horizon turns along with the queries, and so stops ageing.
     turns = stats[..., AGE] + 2 * block > layout.horizon
     stats[..., AGE] += block * ~turns
-    angles = np.outer([0, block], layout.frequencies)
-    tables = np.array([np.cos(angles), np.sin(angles)], stats.dtype) * layout.keeps_positions
-    cos, sin = tables.take(turns.reshape(1, -1), axis=1)
-    return Entries(_turn(pool.keys, cos, sin), pool.values, stats), cos, sin, kept
+    _turn(pool.keys, turns, block, layout)
+    return turns, kept
 
 
-def _turn(keys: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    return rope(keys.reshape(1, -1, 1, keys.shape[-1]), cos, sin, 1).reshape(keys.shape)
+def _turn(keys: np.ndarray, turns: np.ndarray, distance: int, layout: Layout) -> None:
+    """Move the keys that `turns` marks forward by RoPE. Without positions, clear those of all."""
+    if not layout.keeps_positions:
+        keys[..., : 2 * len(layout.frequencies)] = 0
+    elif count := int(np.count_nonzero(turns)):
+        angles = distance * layout.frequencies[None, None]
+        cos, sin = np.cos(angles).astype(keys.dtype), np.sin(angles).astype(keys.dtype)
+        keys[turns] = rope(keys[turns][None, None], cos, sin, count)[0, 0]
 
 
 def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """For each row and head, the entries of `array` that (batch, kv_heads, count) indices name."""
+    return array[_index(indices)]
+
+
+def _index(indices: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each row and head, the entries that (batch, kv_heads, count) indices name."""
     batch, kv_heads, _ = indices.shape
-    return array[np.arange(batch)[:, None, None], np.arange(kv_heads)[:, None], indices]
+    return np.arange(batch)[:, None, None], np.arange(kv_heads)[:, None], indices
