@@ -82,4 +82,4 @@ def test_an_architecture(added, tmp_path):
     cache = again.new_cache()
     stepwise = np.hstack([again(ids[:, [t]], cache=cache).data for t in range(12)])
     np.testing.assert_allclose(stepwise, model(ids).data, atol=1e-4)
-    assert abs(stepwise - before).max() > 1e-2 and cache.recorded[1] is not None
+    assert abs(stepwise - before).max() > 1e-2 and cache.recorded.replay is not None

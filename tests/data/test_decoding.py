@@ -13,7 +13,6 @@ ENGLISH = "The ferry leaves the harbour at seven, and is back before dark.\n"
 RUSSIAN = "Паром уходит из гавани в семь часов и возвращается до темноты.\n"
 OTHER_TEXTS = {
     "cp1251": RUSSIAN,
-    "cp1250": "Prom wypływa z portu o siódmej i wraca, zanim się ściemni. Często się spóźnia.\n",
     "cp1253": "Το πλοίο φεύγει από το λιμάνι στις επτά και γυρίζει πριν νυχτώσει.\n",
     "shift_jis": "フェリーは七時に港を出て、暗くなる前に戻ります。\n",
     "gbk": "渡轮七点离开港口，天黑以前回来。\n",
@@ -37,10 +36,32 @@ def test_utf8_is_read_whatever_it_looks_like(tmp_path, text):
     assert read(tmp_path / "a.txt", text.encode()) == text
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("name,city\n" + "José,Málaga\n" * 500, "cp1252"),
+        ("id,text\n1,déjà vu\n2,über\n", "cp1252"),
+        ("Größe: 10 µm, 20 °C", "cp1252"),
+        ("BMW lines.\n" * 5 + "Café", "cp1252"),
+        ("Price £5, £6, £7\n" * 20, "utf-16-le"),
+        ("Price £5, £6, £7\n" * 20, "utf-16-be"),
+    ],
+    ids=range(6),
+)
+def test_files_that_a_detector_finds_hard(tmp_path, text, encoding):
+    assert read(tmp_path / "a.txt", text.encode(encoding)) == text
+
+
 def test_a_guess_is_called_one(tmp_path):
     (tmp_path / "a.txt").write_bytes("Un café, s'il vous plaît".encode("cp1252"))
     assert "guess" in open_inputs(tmp_path)[0][0].encoding
     assert open_inputs(select_data(tmp_path, encoding="windows-1252"))[0][0].encoding == "cp1252"
+
+
+def test_another_latin_code_page_is_named(tmp_path):
+    text = "Prom wypływa z portu o siódmej i wraca, zanim się ściemni. Często się spóźnia.\n"
+    assert read(tmp_path / "a.txt", text.encode("cp1250"), "cp1250") == text
+    assert "a guess, and cp1250 fits too" in open_inputs(tmp_path)[0][0].encoding
 
 
 @pytest.mark.parametrize("encoding", OTHER_TEXTS)

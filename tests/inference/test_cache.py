@@ -114,6 +114,32 @@ def test_a_chat_cache_is_reused_only_while_the_weights_stay(model):
         assert model.chat(longer, cache=cache, **EIGHT) == model.chat(longer, **EIGHT)
 
 
+def test_training_one_row_of_the_embedding_is_noticed():
+    model = tiny_model()
+    cache = model.new_cache()
+    before = model.chat(HELLO, cache=cache, **EIGHT)
+    model.model.embed_tokens.weight.data[model.tokenizer.encode("e")] += 1
+    assert model.chat(HELLO, cache=cache, **EIGHT) == model.chat(HELLO, **EIGHT) != before
+
+
+def test_threads_on_one_cache_get_the_right_reply_or_an_error(backend):
+    model = tiny_model()
+    cache = model.new_cache()
+
+    def ask(number, cache=cache):
+        try:
+            return model.chat([{"role": "user", "content": "x" * number}], cache=cache, **EIGHT)
+        except ZeroPointError:
+            return None
+
+    with ThreadPoolExecutor(4) as threads:
+        for number, reply in enumerate(threads.map(ask, range(1, 60)), start=1):
+            assert reply in (None, ask(number, None))
+        with cache.locked():
+            assert threads.submit(ask, 1).result() is None
+    assert ask(1) == ask(1, None) is not None
+
+
 def test_dropped_streams_are_freed_without_a_collection(backend):
     model = tiny_model()
 

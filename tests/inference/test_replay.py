@@ -116,18 +116,55 @@ def test_a_change_to_the_model_shows_in_the_next_step(model, backend, replays):
         step(model, cache, [[5]])  # Now there is a recording, and no slot write is due.
         before, count = model([[6]], cache=cache.copy()).data, len(replays)
         change(model)
-        assert abs(step(model, cache, [[6]]) - before).max() > 1e-3 and len(replays) == count + 1
-        step(model, cache, [[7]])
+        assert abs(step(model, cache, [[6]]) - before).max() > 1e-3
+        for token in range(4):
+            step(model, cache, [[token]])
+        assert len(replays) >= count + 2  # One step is eager, and those of slot writes.
+
+
+def replace_a_weight(model):
+    layer = model.model.layers[0].mlp.up_proj
+    layer.weight = nn.Parameter(-np.asarray(layer.weight))
+
+
+def test_a_new_parameter_in_a_fused_projection_counts(backend):
+    model, ids = tiny_model(), random_ids(1, 5)
+    before = model(ids).data
+    replace_a_weight(model)
+    other = tiny_model()
+    other.load_state_dict(model.state_dict())
+    assert abs(model(ids).data - before).max() > 0.1
+    np.testing.assert_array_equal(model(ids).data, other(ids).data)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_batch_keeps_its_adapter(backend, replays, threads):
+    model = tiny_model()
+    add_adapter(model, 16)
+    cache = model.new_cache(49)
+    cache.reserve(3)
+    with using_threads(threads):
+        for ids in random_ids(3, 49, 1):
+            step(model, cache, ids)
+    assert len(replays) == 3
+
+
+def test_a_model_that_keeps_changing_is_not_recorded_each_time(replays):
+    model = tiny_model()
+    for _ in model.stream("Hello", max_new_tokens=9, min_new_tokens=9):
+        model.eval()
+    assert len(replays) == 1
 
 
 def test_training_mode_and_bad_ids_do_not_reach_a_replay(backend, replays):
     model, ids = tiny_model("gpt2"), random_ids(1, 3)
     add_adapter(model)
     expected, cache = model(ids).data, model.new_cache()
-    model.train()
+    for layer in model.model.layers:
+        layer.train()
     found = np.hstack([model(ids[:, [t]], cache=cache).data for t in range(3)])
     np.testing.assert_allclose(found, expected, atol=2e-4)
-    assert len(replays) == 3 and model.training
+    assert len(replays) == 3 and layer.training
     with pytest.raises(ZeroPointError, match="0 to 95"):
         model([[96]], cache=cache)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from zeropoint.api import adapters, checkpoint
 from zeropoint.api.checkpoint import Checkpoint
-from zeropoint.api.provenance import Provenance, fingerprint
+from zeropoint.api.provenance import Provenance
 from zeropoint.api.spec import CheckpointSpec
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
@@ -23,6 +23,7 @@ from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.kernels.formats import DTYPES
 from zeropoint.models import weights
+from zeropoint.models.weights import fingerprint
 from zeropoint.nn import Module, lora, seeded
 from zeropoint.optim import Optimizer, Updater
 from zeropoint.text.tokenizer import Tokenizer

@@ -1,18 +1,15 @@
 """Where a model's weights came from, for its card and for the adapters made on it."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.hub.cards import CardFacts, read_card
 from zeropoint.hub.source import Source
-from zeropoint.kernels.formats import Int8Matrix
+from zeropoint.models.weights import fingerprint
 from zeropoint.nn import Module
 
 
@@ -108,15 +105,3 @@ class Provenance:
                 "folder, and merge it."
             )
         return address
-
-
-def fingerprint(model: Module, with_adapters: bool = False) -> str:
-    """A quick hash of the weights. It reads one row of each, and one column."""
-    digest = hashlib.sha256()
-    for name, parameter in model.named_parameters():
-        if with_adapters or ".adapter." not in name:
-            data = parameter.data
-            data = data.values if isinstance(data, Int8Matrix) else data
-            for sample in (data[0], data[:, 0]) if data.ndim > 1 else (data,):
-                digest.update(np.asarray(sample, np.float32).tobytes())
-    return digest.hexdigest()

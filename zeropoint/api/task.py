@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from zeropoint.api import adapters, checkpoint
-from zeropoint.api.provenance import fingerprint
 from zeropoint.api.spec import CheckpointSpec
 from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
@@ -19,6 +18,7 @@ from zeropoint.data import Data, Examples
 from zeropoint.data.files import select_data, training_data
 from zeropoint.hub.layout import FORMAT_KEY
 from zeropoint.hub.source import Source
+from zeropoint.models.weights import fingerprint
 from zeropoint.nn import Module, lora
 from zeropoint.training.batches import Footprint, RowBatches, micro_batch_tokens
 from zeropoint.training.config import TrainConfig

@@ -3,11 +3,12 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -57,9 +58,10 @@ class TextFile:
     @property
     def encoding(self) -> str:
         """How the file is decoded, for a report."""
-        if self._codec == _WINDOWS and not self._given:
-            return f"Windows-1252 (a guess: set {option('encoding')} if it is wrong)"
-        return _label(self._codec)
+        if self._codec != _WINDOWS or self._given:
+            return _label(self._codec)
+        rival = f", and {self._guess} fits too" * (self._guess not in (_WINDOWS, None))
+        return f"Windows-1252 (a guess{rival}: set {option('encoding')} if it is wrong)"
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -77,14 +79,27 @@ class TextFile:
     @cached_property
     def _codec(self) -> str:
         """The encoding. The whole file is checked against it before any of it is used."""
-        guesses = _guess_encodings(self._sample())
-        codec = next((x for x in guesses if _is_unicode(x) or x == _WINDOWS), "utf-8")
-        if self._given and (_is_unicode(self._given) or not any(map(_is_unicode, guesses[:1]))):
+        guess = self._guess or "utf-8"
+        if self._given and (_is_unicode(self._given) or not _is_unicode(guess)):
             codec = self._given
-        elif codec == _WINDOWS and self._has_utf8_too():
-            self._check("utf-8", [])
-        self._check(codec, guesses)
+        elif guess.startswith(("utf-16", "utf-32")):
+            codec = guess
+        else:
+            is_western = not self._given and guess != "utf-8-sig" and self._passes_for_western()
+            codec = _WINDOWS if is_western else "utf-8"
+        self._check(codec)
         return codec
+
+    @cached_property
+    def _guess(self) -> str | None:
+        import chardet
+
+        sample, era = self._sample(), chardet.EncodingEra.MODERN_WEB
+        guess = chardet.detect(sample, encoding_era=era, compat_names=False)["encoding"]
+        even, odd = sample[0::2].count(0), sample[1::2].count(0)
+        if guess in ("utf-16-le", "utf-16-be") and max(even, odd) > 10 * min(even, odd):
+            return "utf-16-be" if even > odd else "utf-16-le"  # chardet can swap these two.
+        return guess
 
     def _sample(self) -> bytes:
         """The first block, and later ones that aren't ASCII: the only accent may be at the end."""
@@ -99,7 +114,7 @@ class TextFile:
             telling = (block for block in blocks if not block.isascii() or 0 in block)
             return start + b"".join(islice(telling, _SAMPLE_BLOCKS))
 
-    def _check(self, codec: str, guesses: list[str]) -> None:
+    def _check(self, codec: str) -> None:
         """Refuse the first line that has invalid bytes or a zero byte."""
         line = 1
         with self._open_as(codec, _MARK_INVALID) as text:
@@ -109,18 +124,24 @@ class TextFile:
                     line += before.count("\n")
                     is_zero = chunk[len(before)] == "\0"
                     fault = "has a zero byte" if is_zero else f"is not valid {_label(codec)}"
-                    likely = next((x for x in guesses if x not in (codec, "ascii")), None)
+                    likely = None if self._guess in (codec, "ascii") else self._guess
                     raise self._undecodable(f", line {line}: this {fault}", likely)
                 line += chunk.count("\n")
 
-    def _has_utf8_too(self) -> bool:
-        """Any bytes pass for Windows-1252, even those of damaged UTF-8 or of two joined files."""
-        invalid = non_ascii = 0
-        with self._open_as("utf-8", "replace") as text:
-            for chunk in _chunks(text):
-                invalid += chunk.count("\ufffd")
+    def _passes_for_western(self) -> bool:
+        """Whether it is not UTF-8, and is safe to read as Windows-1252, as any bytes can be.
+
+        Western text has lone accents. Long runs of them mean another alphabet, and good UTF-8
+        beside them means a damaged file or two joined ones.
+        """
+        invalid = in_long_runs = non_ascii = 0
+        with self._open_as("utf-8", "surrogateescape") as text:
+            for chunk in filterfalse(str.isascii, _chunks(text)):
+                runs = list(map(len, re.findall("[\udc80-\udcff]+", chunk)))
+                invalid += sum(runs)
+                in_long_runs += sum(run for run in runs if run > 3)
                 non_ascii += len(chunk) - len(chunk.encode("ascii", "ignore"))
-        return non_ascii - invalid > invalid / 50  # A few pairs, such as ß“, are UTF-8 by chance.
+        return invalid > 0 and in_long_runs <= invalid / 3 and non_ascii <= invalid * 1.02
 
     def _undecodable(self, fault: str, likely: str | None = None) -> ZeroPointError:
         example = f" The likeliest is {option('encoding', likely)}." if likely else ""
@@ -149,21 +170,6 @@ class TextFile:
             ) from error
         except OSError as error:
             raise ZeroPointError(f"{self.path} can't be read: {error.strerror}.") from error
-
-
-def _guess_encodings(sample: bytes) -> list[str]:
-    """chardet's best guess, and those that are nearly as good."""
-    import chardet
-
-    guesses = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=["cp874", "tis-620"],  # Thai wins on any table of prices in £.
-        compat_names=False,
-    )
-    least = 0.75 * guesses[0]["confidence"] - 0.01
-    return [x["encoding"] for x in guesses if x["encoding"] and x["confidence"] >= least]
 
 
 def _chunks(text: TextIO) -> Iterator[str]:

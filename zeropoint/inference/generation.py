@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -38,7 +39,6 @@ class Generation:
             for index, prompt in enumerate(prompts)
         ]
         self._model, self._is_started = model, False
-        self._cache: Cache | None = None
         self._take(cache or model.decoder.new_cache(len(prompts)), is_new=cache is None)
 
     @property
@@ -63,13 +63,15 @@ class Generation:
 
     def _step(self) -> list[str]:
         """Choose a token for each prompt, and give the text that this adds, which may be empty."""
-        started, rows, cache = time.perf_counter(), self._rows, self._own_cache()
-        lengths = zip(rows, cache.lengths.tolist(), strict=True)
-        unread = [[] if row.ended_by else row.tokens[length:] for row, length in lengths]
-        # Chunks are counted from the end, so that the last one holds every row's last token.
-        for back in reversed(range(0, max(map(len, unread)), PREFILL_CHUNK)):
-            chunk = [tokens[-back - PREFILL_CHUNK : -back or None] for tokens in unread]
-            logits = self._model.next_logits(chunk, cache)
+        started, rows = time.perf_counter(), self._rows
+        with self._own_cache() as cache:
+            lengths = zip(rows, cache.lengths.tolist(), strict=True)
+            unread = [[] if row.ended_by else row.tokens[length:] for row, length in lengths]
+            # Chunks are counted from the end, so that the last one holds every row's last token.
+            for back in reversed(range(0, max(map(len, unread)), PREFILL_CHUNK)):
+                chunk = [tokens[-back - PREFILL_CHUNK : -back or None] for tokens in unread]
+                logits = self._model.next_logits(chunk, cache)
+            uses = cache.uses
         active = self.ended_by.count(None)
         pieces = [row.advance(scores) for row, scores in zip(rows, logits, strict=True)]
         if self.new_tokens:
@@ -77,31 +79,32 @@ class Generation:
         else:
             self.prefill_seconds = time.perf_counter() - started
         self.new_tokens += active
-        self._cache_uses = cache.uses
-        if all(self.ended_by):
-            self._cache = None
+        self._cache_uses = uses  # Until here, Ctrl+C leaves the stream unable to go on.
         return pieces
 
     def _take(self, cache: Cache, is_new: bool = False) -> None:
-        """Even a cached prompt's last token is read again, for its logits."""
-        kept = 0 if is_new else self._model.keep_prefix(self._rows[0].tokens[:-1], cache)
+        """Reuse what `cache` holds of the prompt, but for the last token, whose logits we need."""
+        with cache.locked():
+            kept = 0 if is_new else self._model.keep_prefix(self._rows[0].tokens[:-1], cache)
+            self._cache, self._cache_uses = cache, cache.uses
         self.prompt_tokens = sum(len(row.tokens) for row in self._rows) - kept
-        self._cache, self._cache_uses = cache, cache.uses
 
-    def _own_cache(self) -> Cache:
+    @contextmanager
+    def _own_cache(self) -> Iterator[Cache]:
         """The cache, which nothing else may touch between the first step and the last."""
-        if (cache := self._cache) and not self._is_started:
+        with (cache := self._cache).locked():
+            if not self._is_started:
+                if cache.uses != self._cache_uses:
+                    self._take(cache)
+                # Beyond this the cache may as well grow on demand: most replies end long before.
+                cache.reserve(max(len(row.tokens) + min(row.limit, 1024) for row in self._rows))
+                self._is_started = True
             if cache.uses != self._cache_uses:
-                self._take(cache)
-            # Past some length the cache may as well grow on demand: most replies end long before.
-            cache.reserve(max(len(row.tokens) + min(row.limit, 1024) for row in self._rows))
-            self._is_started = True
-        if cache is None or cache.uses != self._cache_uses:
-            raise ZeroPointError(
-                "This stream can't go on: it was interrupted in a step, or its cache has served "
-                "another call since. Ask again, or give each stream a cache of its own."
-            )
-        return cache
+                raise ZeroPointError(
+                    "This stream can't go on: it was interrupted in a step, or its cache has "
+                    "served another call since. Ask again, or give each stream a cache of its own."
+                )
+            yield cache
 
 
 class _Row:

@@ -32,7 +32,7 @@ def prefill(decoder: Decoder, ids: np.ndarray, count: np.ndarray, cache: Cache) 
 
     if not suits_pipeline(time, len(layers)):
         return read(slice(0, time), layers)
-    # Attending to about three widths of earlier tokens costs as much as a token's matmuls.
+    # A token's matmuls cost about as much as attending to 3 * width earlier tokens.
     costs = 3 * decoder.embed_tokens.weight.shape[1] + start.max() + np.arange(time)
     return pipelined(read, layers, costs)
 

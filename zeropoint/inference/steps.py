@@ -1,8 +1,6 @@
 """Advancing a cache: a prefill of many tokens, or a decoding step of one, which is replayed."""
 
-import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +15,17 @@ from zeropoint.kernels.replay import NotRecordable, Replay
 from zeropoint.models.attention import ForwardContext
 from zeropoint.models.cache import Cache
 from zeropoint.models.decoder import Decoder
+from zeropoint.models.weights import fingerprint
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import in_mode
 from zeropoint.nn.parameter import revision
+
+
+@dataclass
+class _Recorded:
+    key: tuple[object, ...]  # all that the recording depends on, besides its cache
+    replay: Replay | None = None
+    is_tried: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,12 @@ class Predictor:
         """Add each row's first `count` ids to the cache, and return (batch, time, vocab) logits."""
         decoder = self.decoder
         decoder.check_cache(cache, len(ids))
-        decoder.check_length((cache.lengths + count).max())
         ids = as_indices(ids, len(decoder.embed_tokens.weight), "Ids").astype(np.int64, copy=False)
-        evaluating = in_mode(decoder, training=False) if decoder.training else nullcontext()
-        with cache.advancing(ids, count), no_grad(), evaluating:
+        decoder.check_length((cache.lengths + count).max())
+        with cache.locked(), cache.advancing(ids, count), no_grad():
             if ids.shape[1] == 1 and (logits := self._replayed(ids, count, cache)) is not None:
                 return logits
-            with using_threads():
+            with using_threads(), in_mode(decoder, training=False):
                 hidden = prefill(decoder, ids, count, cache)
                 if only_last:
                     hidden = hidden[np.arange(len(ids)), count - 1, None]
@@ -59,14 +64,20 @@ class Predictor:
         The recording is kept with the cache, which drops it when its own arrays move. It is also
         dropped once any module has had an attribute set, or any parameter has been given new data.
         """
-        if not all((cache.lengths[count > 0] % period).all() for period in cache.eager_every):
+        if any(n == 1 or not (cache.lengths[count > 0] % n).all() for n in cache.eager_every):
             return None
         context = ForwardContext.after(cache.lengths, count, 1)
         inputs = ids, context.start, context.count, context.positions
         key = revision(), backend(), thread_count(), self.decoder, self.head, *self.decoder.layers
-        if cache.recorded is None or cache.recorded[0] != key:
-            cache.recorded = key, self._record(cache, inputs)
-        return None if (replay := cache.recorded[1]) is None else replay(*inputs)
+        if cache.recorded is None or cache.recorded.key != key:
+            # After a change, one eager step shows whether the model keeps changing.
+            has_changed, cache.recorded = cache.recorded is not None, _Recorded(key)
+            if has_changed:
+                return None
+        recorded = cache.recorded
+        if not recorded.is_tried:
+            recorded.replay, recorded.is_tried = self._record(cache, inputs), True
+        return None if recorded.replay is None else recorded.replay(*inputs)
 
     def _record(self, cache: Cache, inputs: Sequence[np.ndarray]) -> Replay | None:
         def step(ids: np.ndarray, *context: np.ndarray) -> np.ndarray:
@@ -74,7 +85,8 @@ class Predictor:
             return self.head(self.decoder.hidden_states(ids, ForwardContext(*context), layers)).data
 
         try:
-            return Replay(step, *inputs)
+            with in_mode(self.decoder, training=False):
+                return Replay(step, *inputs)
         except NotRecordable:
             return None
 
@@ -83,15 +95,13 @@ class Predictor:
 
         It starts again if it can't forget the rest, was interrupted, or came from other weights.
         """
-        known, weights = cache.tokens[0][: cache.lengths[0]], self._checksum()
+        known, weights = (
+            cache.tokens[0][: cache.lengths[0]],
+            fingerprint(self.decoder, with_adapters=True),
+        )
         pairs = enumerate(zip(known, tokens, strict=False))
         kept = next((index for index, (a, b) in pairs if a != b), min(len(known), len(tokens)))
         if weights != cache.weights or not cache.trim(kept):
             cache.restart(self.decoder.new_cache(1).layers)
         cache.weights = weights
         return int(cache.lengths[0])
-
-    def _checksum(self) -> int:
-        """Of the first rows of each weight, which any training, merge or new adapter changes."""
-        rows = (np.asarray(p.data[:4], np.float32) for p in self.decoder.parameters())
-        return zlib.crc32(b"".join(row.tobytes() for row in rows))

@@ -172,7 +172,7 @@ class Replay:
         program = importlib.import_module(f"{__package__}.numba.pool").Program()
         arrays = dict(self._inputs)
         try:
-            with program.capturing():
+            with program.capture():
                 for stage in _stages(self.steps):
                     program.barrier()
                     for step in stage:

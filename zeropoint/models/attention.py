@@ -114,12 +114,12 @@ class Attention(Module):
         self._qkv_proj = FusedLinear(*inputs.values())
 
     def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
-        keys, values = self.heads, self.heads + self.kv_heads  # the head at which each begins
+        k_start, v_start = self.heads, self.heads + self.kv_heads
         qkv = self._qkv_proj(x).reshape(*x.shape[:2], -1, self.head_dim)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k, v = qkv[:, :, :keys], qkv[:, :, keys:values], qkv[:, :, values:]
+            q, k, v = qkv[:, :, :k_start], qkv[:, :, k_start:v_start], qkv[:, :, v_start:]
             qkv = F.concatenate([self.q_norm(q), self.k_norm(k), v], axis=2)
         if self.rope is not None:
             cos, sin = context.rope_tables(self.rope, x.dtype)
-            qkv = F.rope(qkv, cos, sin, heads=values)
+            qkv = F.rope(qkv, cos, sin, heads=v_start)
         return self.o_proj(self.mixer(qkv, x, context, cache))

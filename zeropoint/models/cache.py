@@ -1,8 +1,9 @@
-"""What a model keeps of the tokens that it has read. It lies outside, so threads can share one."""
+"""What a model keeps of the tokens that it has read. It lies outside the model."""
 
 from __future__ import annotations
 
 import copy
+import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -95,7 +96,8 @@ class Cache:
     def __init__(self, layers: list[State], batch_size: int, owner: object) -> None:
         self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
         self.uses = 0  # counts every change, so that a reader can tell if another came between
-        self.weights: int | None = None  # a checksum of those that filled it, if that was noted
+        self.weights: str | None = None  # the fingerprint of the weights in its latest chat
+        self._lock = threading.RLock()
         self.restart(layers)
 
     def restart(self, layers: list[State]) -> None:
@@ -107,7 +109,20 @@ class Cache:
         self.uses += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recorded": None}
+        return vars(self) | {"recorded": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Refuse other threads meanwhile. The compiled kernels trust the lengths and the arrays."""
+        if not self._lock.acquire(blocking=False):
+            raise ZeroPointError("Another thread is using this cache. Give each thread its own.")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     @property
     def nbytes(self) -> int:
@@ -126,11 +141,10 @@ class Cache:
 
     @contextmanager
     def advancing(self, ids: np.ndarray, count: np.ndarray) -> Iterator[None]:
-        """The block gives the layers each row's first `count` ids. Breaking it off is noticed."""
+        """Wraps a forward pass of each row's first `count` ids, and notices an interruption."""
         if self._is_torn and not self._rewinds():
             raise ZeroPointError(
-                "This cache was interrupted in the middle of a step, or another thread is using "
-                "it. Make a new one with new_cache()."
+                "This cache was interrupted in the middle of a step. Make a new one."
             )
         lengths = self.lengths + count
         self.reserve(int(lengths.max()))
@@ -162,6 +176,8 @@ class Cache:
 
     def join(self, other: Cache) -> Cache:
         """A cache with copies of these rows, and then of `other`'s."""
+        if other.owner != self.owner:
+            raise ZeroPointError("Only caches of one model can be joined.")
         capacity = max(self._capacity, other._capacity)
         for cache in self, other:
             cache._grow(capacity)

@@ -1,5 +1,6 @@
 """Moving a model's weights to and from the names, layouts and dtypes of a checkpoint."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,9 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import require_memory
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.kernels.dispatch import backend
-from zeropoint.kernels.formats import BFLOAT16, DTYPES, by_columns, dequantize
+from zeropoint.kernels.formats import BFLOAT16, DTYPES, Int8Matrix, by_columns, dequantize
 from zeropoint.nn import Module, Parameter
-from zeropoint.nn.linear import joined_groups
+from zeropoint.nn.linear import fused_groups
 from zeropoint.nn.module import check_shapes
 
 _SHORT_ROW = 1024  # numbers
@@ -112,8 +113,8 @@ def load_weights(
             )
     largest = max(parameters, key=lambda name: parameters[name].size)
     require_room(model, held_dtype(dtype, files.dtypes[found[largest]]), where)
-    # Joining each group as soon as it is whole lets the next one reuse the memory of its parts.
-    completes = {id(group.layers[-1].weight): group for group in joined_groups(model)}
+    # Fusing each group as soon as it is whole lets the next one reuse the memory of its parts.
+    completes = {id(group.layers[-1].weight): group for group in fused_groups(model)}
     for name, parameter in parameters.items():
         values = names.oriented(name, files.read(found[name]))
         held = held_dtype(dtype, values.dtype)
@@ -123,7 +124,7 @@ def load_weights(
         else:
             parameter._assign(values, held)
         if group := completes.get(id(parameter)):
-            group.join()
+            group.weight()
 
 
 def exact_dtype(model: Module, preferred: str) -> str:
@@ -150,3 +151,15 @@ def stored_weights(model: Module, names: WeightNames, dtype: str) -> dict[str, n
             raise ZeroPointError(f"{name} is too large for float16. Use bfloat16.")
         weights[names.stored(name)] = names.oriented(names.stored(name), values)
     return weights
+
+
+def fingerprint(model: Module, with_adapters: bool = False) -> str:
+    """A quick hash of the weights. It reads one row of each, and one column."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        if with_adapters or ".adapter." not in name:
+            data = parameter.data
+            data = data.values if isinstance(data, Int8Matrix) else data
+            for sample in (data[0], data[:, 0]) if data.ndim > 1 else (data,):
+                digest.update(np.asarray(sample, np.float32).tobytes())
+    return digest.hexdigest()

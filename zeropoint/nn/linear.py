@@ -5,8 +5,6 @@ from typing import Any
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.autograd.graph import grad_enabled
-from zeropoint.autograd.tensor import constant
 from zeropoint.functional.shapes import record_joined
 from zeropoint.kernels.formats import stack_rows
 from zeropoint.nn.initializers import Initializer
@@ -49,55 +47,49 @@ class FusedLinear:
         self.layers = layers
         starts = accumulate((len(layer.weight) for layer in layers), initial=0)
         self._starts = list(zip(layers, starts, strict=False))
-        self._weights = _Stack([layer.weight for layer in layers])
-        biases = [layer.bias for layer in layers if layer.bias is not None]
-        self._biases = _Stack(biases) if biases else None
+        self._weights, self._biases = _Stack(), _Stack()
 
     def __call__(self, x: Tensor) -> Tensor:
-        bias = self._biases.tensor() if self._biases else None
-        result = F.linear(x, self._weights.tensor(), bias)
+        biases = [layer.bias for layer in self.layers if layer.bias is not None]
+        result = F.linear(x, self.weight(), self._biases.of(biases) if biases else None)
         for layer, start in self._starts:
             if layer.adapter is not None:
                 result = layer.adapter(x, result, start)
         return result
 
-    def join(self) -> None:
-        """Put the weights into one array now, and not in the first call."""
-        self._weights.tensor()
+    def weight(self) -> Tensor:
+        """The layers' weights, which from now on lie in one array."""
+        return self._weights.of([layer.weight for layer in self.layers])
 
 
 class _Stack:
-    """Parameters as the rows of one array, which is made anew if any was given other data."""
+    """Parameters as the rows of one array, which is made anew if any has other data."""
 
-    def __init__(self, parts: list[Parameter]) -> None:
-        self._parts = parts
-        self._made: tuple[Tensor, list[tuple[Parameter, Any]]] = parts[0], [(parts[0], None)]
+    _made: tuple[Any, list[Any]] = None, [None]  # the array, and its slices
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Stack, (self._parts,)  # The copies of slices would no longer share memory.
+        return _Stack, ()  # The copies of slices would no longer share memory.
 
-    def tensor(self) -> Tensor:
+    def of(self, parts: list[Parameter]) -> Tensor:
         whole, slices = self._made
-        for part, data in slices:
-            if part.data is not data:
-                whole, _ = self._made = self._stack()
-                break
-        return record_joined(whole.data, self._parts) if grad_enabled.get() else whole
+        if any(part.data is not data for part, data in zip(parts, slices, strict=False)):
+            whole, _ = self._made = self._stack(parts)
+        return record_joined(whole, parts)
 
-    def _stack(self) -> tuple[Tensor, list[tuple[Parameter, Any]]]:
-        if len({part.dtype for part in self._parts}) > 1:
-            for part in self._parts:
+    def _stack(self, parts: list[Parameter]) -> tuple[Any, list[Any]]:
+        if len({part.dtype for part in parts}) > 1:
+            for part in parts:
                 part._dequantize()
-        whole: Any = stack_rows([part.data for part in self._parts])
+        whole: Any = stack_rows([part.data for part in parts])
         slices, start = [], 0
-        for part in self._parts:
+        for part in parts:
             part.data = data = whole[start : start + part.shape[0]]
-            slices.append((part, data))
+            slices.append(data)
             start += len(data)
-        return constant(whole), slices
+        return whole, slices
 
 
-def joined_groups(model: Module) -> list[FusedLinear]:
+def fused_groups(model: Module) -> list[FusedLinear]:
     """Every FusedLinear that a module in `model` holds."""
     attributes = (value for _, module in model.named_modules() for value in vars(module).values())
     return [value for value in attributes if isinstance(value, FusedLinear)]

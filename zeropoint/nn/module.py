@@ -79,7 +79,7 @@ class Module(Remembered):
                 for modes in _modes.get():
                     if id(self) in modes:
                         modes.setdefault(id(part), (part, modes[id(self)][1]))
-        if vars(self).pop("_frozen_while_empty", False):  # as at the top of a constructor
+        if vars(self).pop("_frozen_while_empty", False):  # It was frozen before it had any members.
             new = [member for _, member in _members(self)]
         if self.trainable is False:
             _freeze(self, new)

@@ -30,7 +30,7 @@ def pack(kernel: compiled, arguments: Sequence[Any]) -> tuple[int, list[int]]:
             assert argument.flags.c_contiguous
             words += [argument.ctypes.data, *argument.shape]
             kinds.append(f"{argument.dtype.char}{argument.ndim}d")
-        elif isinstance(argument, float):
+        elif isinstance(argument, float | np.floating):
             words += struct.unpack("q", struct.pack("d", argument))
             kinds.append("float64")
         else:
@@ -45,7 +45,8 @@ def _entry_point(kernel: compiled, kinds: str) -> Any:
     _kernels.setdefault(name := kernel.name, helper(kernel.function))
 
     def entry(words: Any) -> None:
-        _unpack_and_call(name, kinds, words)  # Strings keep the key in Numba's cache the same.
+        # Numba's cache is keyed on the closure, where a function would differ in each process.
+        _unpack_and_call(name, kinds, words)
 
     signature = types.void(types.CPointer(types.int64))
     return with_disk_cache(

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import pickle
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from numba.core import event
 
 from zeropoint.base.notices import notice
+from zeropoint.kernels.replay import NotRecordable
 
 Result = TypeVar("Result")
 
@@ -20,6 +22,9 @@ OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 
 # Stands for an absent bias or residual, so that one compiled version serves with and without.
 NOTHING = np.empty(0, np.float32)
+
+# The program that launches are being added to, if any (pool.py).
+capturing: ContextVar[Any] = ContextVar("capturing", default=None)
 
 # Numba notices a change only in the file of the function that it keeps. Kernels inline helpers and
 # constants from other files, so this hash of them all goes into the names of the cache's files.
@@ -44,6 +49,10 @@ class compiled:
         self._latest: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
+        if capturing.get() is not None:
+            raise NotRecordable(
+                f"{self.name} is called and not launched, so a replay would skip it."
+            )
         if self._latest is not None:
             try:
                 return self._latest(*arguments)

@@ -12,7 +12,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,15 +20,13 @@ from numba.extending import intrinsic
 
 from zeropoint.base.threads import thread_count
 from zeropoint.kernels.numba.calls import call, pack
-from zeropoint.kernels.numba.jit import compiled, helper
+from zeropoint.kernels.numba.jit import capturing, compiled, helper
 from zeropoint.kernels.replay import NotRecordable
-
-_capturing: ContextVar["Program | None"] = ContextVar("capturing", default=None)
 
 
 def launch(kernel: compiled, *arguments: Any) -> None:
     """Call `kernel(*arguments)`, or add that call to the program that is being captured."""
-    if (program := _capturing.get()) is None:
+    if (program := capturing.get()) is None:
         kernel(*arguments)
     else:
         program.add(kernel, arguments)
@@ -37,7 +34,7 @@ def launch(kernel: compiled, *arguments: Any) -> None:
 
 def launch_parts(kernel: compiled, parts: int, *arguments: Any) -> None:
     """The same for `kernel(part, parts, *arguments)` with every part, side by side."""
-    if (captured := _capturing.get()) is None and parts == 1:
+    if (captured := capturing.get()) is None and parts == 1:
         return kernel(0, 1, *arguments)
     program = captured or Program()
     program.add(kernel, (0, parts, *arguments), parts)
@@ -47,13 +44,13 @@ def launch_parts(kernel: compiled, parts: int, *arguments: Any) -> None:
 
 def barrier() -> None:
     """Have later launches wait for the earlier ones, as they always do outside a program."""
-    if (program := _capturing.get()) is not None:
+    if (program := capturing.get()) is not None:
         program.barrier()
 
 
 def in_numpy(kernel: Callable[..., Any], *arguments: Any) -> Any:
     """Fall back on the NumPy version of a kernel, which a program can't call."""
-    if _capturing.get() is not None:
+    if capturing.get() is not None:
         raise NotRecordable(f"{kernel.__name__} has no compiled version for these arguments.")
     return inspect.unwrap(kernel)(*arguments)
 
@@ -62,20 +59,20 @@ class Program:
     """Calls that run again and again on the same arrays."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[int, int, int]] = []  # function, first word, calls before its stage
+        self._calls: list[tuple[int, int, int]] = []  # function, first word, calls to wait for
         self._words: list[int] = []
         self._stage = 0
         self._kept: list[Any] = []  # the arrays that the words point to
         self._table: np.ndarray | None = None
 
     @contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capture(self) -> Iterator[None]:
         """In this block, launches are added to the program and don't run."""
-        token = _capturing.set(self)
+        token = capturing.set(self)
         try:
             yield
         finally:
-            _capturing.reset(token)
+            capturing.reset(token)
 
     def add(self, kernel: compiled, arguments: tuple[Any, ...], parts: int = 1) -> None:
         """Add a call to the stage, or several that count up in their first argument."""
