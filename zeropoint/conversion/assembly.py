@@ -13,13 +13,16 @@ from zeropoint.api.provenance import Provenance, fingerprint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.folders import staged
+from zeropoint.hub.layout import FORMAT_KEY, format_of
 from zeropoint.hub.source import open_source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
+from zeropoint.models.architectures.zeropoint import resized
 from zeropoint.nn import Parameter
 from zeropoint.nn.module import check_shapes
 
 RECIPE = "recipe.json"
 _STEM = "slots"
+_CONFIG = "The slot model's config"
 _DECAY = 0.28
 _SINKS = 4
 
@@ -58,9 +61,14 @@ def slot_settings(base: ZeroPoint, slots: int, block: int) -> dict[str, Any]:
 def with_settings(model: ZeroPoint, **settings: Any) -> ZeroPoint:
     """A model whose config has these changes, around the weights of `model`, which it may share.
 
+    `num_slots` alone rescales the budgets to that mean, and `slot_budgets=None` makes them even.
     A parameter that `model` lacks is NaN until it is given a value.
     """
-    config = Settings(model.config | settings, "The slot model's config")
+    if "num_slots" in settings and "slot_budgets" not in settings:
+        settings |= resized(Settings(model.config, _CONFIG), settings["num_slots"])
+    config = Settings(model.config | settings, _CONFIG)
+    if config.get("slot_budgets", None) is None:
+        config.values.pop("slot_budgets", None)
     result, known = checkpoint.init_empty(ZeroPoint, config, None), dict(model.named_parameters())
     for name, parameter in result.named_parameters():
         if name in known:
@@ -83,7 +91,7 @@ def save_parameters(
     with staged(folder) as staging:
         fitted = {name: parameter.data for name, parameter in fitted_parameters(model).items()}
         write_tensors(staging, fitted, stem=_STEM)
-        write_json(staging / RECIPE, recipe)
+        write_json(staging / RECIPE, {**recipe, FORMAT_KEY: format_of(model.config)})
 
 
 def assemble(folder: str | PathLike[str], base: str | PathLike[str] | None = None) -> ZeroPoint:

@@ -95,11 +95,12 @@ def convert(base: ZeroPoint, data: Data, plan: Plan) -> Conversion:
 
 
 def equal_window(model: ZeroPoint) -> ZeroPoint:
-    """A window with sinks whose keys and values alone take the bytes of the slot model's state."""
+    """An even window whose keys and values alone take the bytes of the slot model's state."""
     numbers = 2 * model.model.layers[0].self_attn.head_dim  # A slot has four more.
     entries = model.config["num_slots"] + 2 * model.config["block_size"]
     more = -(-4 * entries // numbers)
-    return with_settings(model, mixer="window", num_slots=model.config["num_slots"] + more)
+    size = model.config["num_slots"] + more
+    return with_settings(model, mixer="window", num_slots=size, slot_budgets=None)
 
 
 def second_half_loss(model: ZeroPoint, ids: np.ndarray) -> float:
