@@ -26,7 +26,16 @@ def test_no_wrong_type_gives_a_raw_error(hub, value):
     ):
         with pytest.raises(ZeroPointError):
             call(value)
-    for name in ("max_new_tokens", "do_sample", "top_p", "stop", "seed", "stream", "cache"):
+    for name in (
+        "max_new_tokens",
+        "do_sample",
+        "top_p",
+        "stop",
+        "seed",
+        "stream",
+        "cache",
+        "cache_dtype",
+    ):
         with pytest.raises(ZeroPointError, match=name):
             model.chat(CHAT, **{name: value})
     hub.add_repo("me/slots", {"config.json": b'{"model_type": "zeropoint"}'})

@@ -55,13 +55,23 @@ def attention_cases():
         (3, 6, [1, 2], [3, 3]),
     ]:
         keys, values = normal(2, 2, 2, 80, head_dim)
-        where = keys, values, np.array(start), np.array(count)
-        for window in NO_WINDOW, 4:
+        for window, dtype in (NO_WINDOW, "f4"), (4, "f4"), (NO_WINDOW, "f2"):
+            where = keys.astype(dtype), values.astype(dtype), np.array(start), np.array(count)
             yield normal(2, time, 10, head_dim), *where, 0.2, window
 
 
 def slot_entries(size, head_dim):
     return Entries(*normal(2, 2, 3, size, head_dim), 1 + normal(2, 3, size, 4) ** 2)
+
+
+def lightest(size, count):
+    return np.sort(np.argsort(normal(2, 3, size))[..., :count])
+
+
+def every_kind_of_half(head_dim):
+    halves = rng.integers(1 << 16, size=(2, 3, 7, head_dim), dtype=np.uint16).view(np.float16)
+    halves[np.isnan(halves)] = np.nan  # A signalling NaN would warn.
+    return halves
 
 
 def merge_cases(backward):
@@ -88,6 +98,9 @@ def slot_attention_cases():
             memory = Memory(*normal(2, 2, size, head_dim), 1 + normal(2, size, 4) ** 2)
             where = memory, np.array(start), np.array(count)
             yield *inputs, normal(3, 2 * head_dim) / 4, layout, *where
+            if time == 1:  # No write is due, as its last digits might round either way.
+                halves = Memory(*(array.astype("f2") for array in memory[:2]), memory.stats)
+                yield *inputs, normal(3, 2 * head_dim) / 4, layout, halves, where[1] | 1, where[2]
 
 
 def window_cases(arguments):
@@ -137,6 +150,11 @@ CASES = {
     "cached_attention": attention_cases(),
     "cached_slot_attention": slot_attention_cases(),
     "route": [(*slot_entries(n, 6), normal(3, 12), m) for n, m in [(2, 1), (24, 19), (77, 30)]],
+    "nearest_survivors": [
+        (*normal(2, 2, 3, n, d), normal(3, 2 * d), 1 + normal(n) ** 2, lightest(n, count))
+        for n, d, count in [(2, 6, 1), (77, 16, 16), (130, 5, 41)]
+    ],
+    "widen_into": [(normal(2, 3, 4, d), every_kind_of_half(d)[:, :, :4]) for d in (16, 5)],
     "merge": merge_cases(backward=False),
     "merge_backward": merge_cases(backward=True),
     "causal_softmax_in_place": [(9 * normal(2, 3, 12, keys), 3) for keys in (4, 41)],

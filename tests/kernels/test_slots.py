@@ -82,3 +82,15 @@ def test_a_large_head_drops_its_lightest_into_their_nearest_and_moves_no_other(b
     means = shares @ keys / shares.sum(axis=1, keepdims=True)
     np.testing.assert_allclose(result.keys[0, 0], means, atol=1e-5)
     np.testing.assert_allclose(result.stats[0, 0, :, MASS], shares.sum(axis=1), 1e-5)
+
+
+@pytest.mark.parametrize("size", [20, 520])
+def test_a_write_in_float16_only_rounds_its_result(size, backend):
+    rng = np.random.default_rng(0)
+    pool = tokens(rng.normal(size=(size + 10, 8)).astype("f2"), rng.uniform(0.2, 5, size + 10))
+    halves = Entries(pool.keys.astype("f2"), pool.values.astype("f2"), pool.stats.copy())
+    settings = np.ones((1, 16), np.float32), dataclasses.replace(layout(size, 10), budgets=(size,))
+    (exact, destination), (rounded, the_same) = write(pool, *settings), write(halves, *settings)
+    np.testing.assert_array_equal(destination, the_same)
+    for found, expected in zip(rounded, exact, strict=True):
+        np.testing.assert_array_equal(found, expected.astype(found.dtype))

@@ -27,7 +27,7 @@ from zeropoint.inference.sampling import Keywords, Options, ignored_keys
 from zeropoint.inference.steps import Predictor
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.models.architectures import find_architecture
-from zeropoint.models.cache import Cache
+from zeropoint.models.cache import Cache, checked_dtype
 from zeropoint.models.decoder import Decoder, as_batch, with_right_padding
 from zeropoint.models.weights import fold_tied
 from zeropoint.nn.initializers import normal
@@ -174,9 +174,10 @@ class ZeroPoint(Pretrained):
 
     # Decoding
 
-    def new_cache(self, batch_size: int = 1) -> Cache:
-        """An empty cache for `batch_size` sequences."""
-        return self.model.new_cache(checks.integer("batch_size", batch_size))
+    def new_cache(self, batch_size: int = 1, dtype: str = "float32") -> Cache:
+        """An empty cache for `batch_size` sequences. As "float16", it is about half the size."""
+        size = checks.integer("batch_size", batch_size)
+        return self.model.new_cache(size, checked_dtype("dtype", dtype))
 
     @property
     def _predictor(self) -> Predictor:

@@ -38,7 +38,8 @@ def command(
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Nothing is generated until it is read, so this only checks that the model can chat.
     model.chat([*opening, {"role": "user", "content": "Hi"}], stream=True, **options)
-    messages, cache = opening, model.new_cache()
+    cache_dtype = options["cache_dtype"] or "float32"
+    messages, cache = opening, model.new_cache(dtype=cache_dtype)
     for line in _lines():
         if line == "/reset":
             messages = opening
@@ -49,7 +50,7 @@ def command(
             reply = show(model.chat(asked, stream=True, cache=cache, **options))
         except KeyboardInterrupt:
             click.echo("\n[Stopped. That turn is forgotten.]", err=True)
-            cache = model.new_cache()
+            cache = model.new_cache(dtype=cache_dtype)
         except ZeroPointError as error:
             if not sys.stdin.isatty():
                 raise

@@ -14,6 +14,7 @@ from zeropoint.api.pretrained import Pretrained
 from zeropoint.base.settings import Settings
 from zeropoint.inference.sampling import Options
 from zeropoint.kernels.formats import DTYPES
+from zeropoint.models.cache import CACHE_DTYPES
 
 Command = Callable[..., Any]
 
@@ -98,6 +99,11 @@ generation_flags = together(
         help=r"End before this text, in which \n is a line break. May be repeated.",
     ),
     _flag("--seed", int, "Makes sampling repeatable.", "a new one each time"),
+    click.option(
+        "--cache-dtype",
+        type=click.Choice(CACHE_DTYPES),
+        help="How the cache holds keys and values.  [default: float32]",
+    ),
 )
 
 

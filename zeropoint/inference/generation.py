@@ -39,7 +39,12 @@ class Generation:
             for index, prompt in enumerate(prompts)
         ]
         self._model, self._is_started = model, False
-        self._take(cache or model.decoder.new_cache(len(prompts)), is_new=cache is None)
+        dtype = options.cache_dtype or (cache.dtype if cache else "float32")
+        if cache and cache.dtype != dtype:
+            raise ZeroPointError(
+                f"cache_dtype is {dtype}, and the cache is {cache.dtype}. Leave it out."
+            )
+        self._take(cache or model.decoder.new_cache(len(prompts), dtype), is_new=cache is None)
 
     @property
     def ended_by(self) -> list[str | None]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.models.cache import checked_dtype
 
 Ids = tuple[int, ...]
 
@@ -29,6 +30,7 @@ class Keywords(TypedDict, total=False):
     repetition_penalty: float | None
     stop: str | Sequence[str] | None
     seed: int | None
+    cache_dtype: str | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Options:
     repetition_penalty: float = 1.0
     stop: Sequence[str] = ()
     seed: int | None = None
+    cache_dtype: str | None = None
     # The rest come only from generation_config.json.
     usual_new_tokens: int = 256
     sequence_bias: Sequence[tuple[Ids, float]] = ()  # for the last id, after the others
@@ -131,13 +134,18 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "repetition_penalty": partial(checks.number, least=1e-30, below=1e31),
     "stop": _stops,
     "seed": partial(checks.integer, least=0),
+    "cache_dtype": checked_dtype,
     "sequence_bias": _biases,
     "bad_words_ids": _words,
     "suppress_tokens": _ids,
     "begin_suppress_tokens": _ids,
 }
 # The option that each key of generation_config.json sets.
-_STORED = {"stop_strings" if name == "stop" else name: name for name in _CHECKS if name != "seed"}
+_STORED = {
+    "stop_strings" if name == "stop" else name: name
+    for name in _CHECKS
+    if name not in ("seed", "cache_dtype")
+}
 # Keys that are read elsewhere, that only say how to compute, or that only beam search reads.
 _INERT = {
     *("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id"),

@@ -51,9 +51,11 @@ class Predictor:
         decoder.check_length((cache.lengths + count).max())
         with cache.locked(), cache.advancing(ids, count), no_grad():
             if ids.shape[1] == 1 and (logits := self._replayed(ids, count, cache)) is not None:
+                cache.check_range(logits)
                 return logits
             with using_threads(), in_mode(decoder, training=False):
                 hidden = prefill(decoder, ids, count, cache)
+                cache.check_range(hidden)
                 if only_last:
                     hidden = hidden[np.arange(len(ids)), count - 1, None]
                 return self.head(constant(hidden)).data
@@ -102,6 +104,6 @@ class Predictor:
         pairs = enumerate(zip(known, tokens, strict=False))
         kept = next((index for index, (a, b) in pairs if a != b), min(len(known), len(tokens)))
         if weights != cache.weights or not cache.trim(kept):
-            cache.restart(self.decoder.new_cache(1).layers)
+            cache.restart(self.decoder.new_cache(1, cache.dtype).layers)
         cache.weights = weights
         return int(cache.lengths[0])

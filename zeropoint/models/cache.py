@@ -13,6 +13,8 @@ import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
 
+CACHE_DTYPES = ("float32", "float16")  # of keys and values
+
 
 class State(Protocol):
     """The least that one layer's cache must have. That of a user's own mixer needs no more."""
@@ -29,7 +31,7 @@ class State(Protocol):
 class LayerCache:
     """One layer's cache, of any kind: arrays with the batch first, and perhaps an inner cache.
 
-    A subclass sets them as attributes. Only `reserve` may replace one.
+    A subclass sets them as attributes. Only `reserve` and `set_dtype` may replace one.
     """
 
     rewinds = False
@@ -70,6 +72,25 @@ def eager_every(state: State) -> int:
     return state.eager_every if isinstance(state, LayerCache) else 1
 
 
+def checked_dtype(name: str, dtype: Any) -> str:
+    """The argument `name`, which must name a dtype that a cache can have."""
+    if not isinstance(dtype, str) or dtype not in CACHE_DTYPES:
+        wanted = " or ".join(map(repr, CACHE_DTYPES))
+        raise ZeroPointError(f"{name} must be {wanted}, not {dtype!r:.80}.")
+    return dtype
+
+
+def set_dtype(state: State, dtype: str) -> None:
+    """Have an empty cache hold its keys and values as `dtype`."""
+    if not isinstance(state, LayerCache):
+        raise ZeroPointError(f"A state of type {type(state).__name__} can't be held as {dtype}.")
+    for name, part in state._parts().items():
+        if name in ("keys", "values"):
+            setattr(state, name, np.zeros(part.shape, dtype))
+        elif not isinstance(part, np.ndarray):
+            set_dtype(part, dtype)
+
+
 class KVCache(LayerCache):
     """Keys and values, each (batch, kv_heads, capacity, head_dim)."""
 
@@ -81,7 +102,7 @@ class KVCache(LayerCache):
     def reserve(self, length: int) -> None:
         batch_size, kv_heads, capacity, head_dim = self.keys.shape
         if length > capacity:
-            keys, values = np.zeros((2, batch_size, kv_heads, length, head_dim), np.float32)
+            keys, values = np.zeros((2, batch_size, kv_heads, length, head_dim), self.keys.dtype)
             keys[:, :, :capacity], values[:, :, :capacity] = self.keys, self.values
             self.keys, self.values = keys, values
 
@@ -90,10 +111,11 @@ class Cache:
     """A cache for each layer of the decoder `owner`, for a batch of sequences.
 
     `tokens` has the ids that each row has read, and `lengths` counts them. `nbytes` is the memory
-    set aside, used or not.
+    set aside, used or not. `dtype` is that of the keys and values.
     """
 
-    def __init__(self, layers: list[State], batch_size: int, owner: object) -> None:
+    def __init__(self, layers: list[State], batch_size: int, owner: object, dtype: str) -> None:
+        self.dtype = dtype
         self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
         self.uses = 0  # counts every change, so that a reader can tell if another came between
         self.weights: str | None = None  # the fingerprint of the weights in its latest chat
@@ -156,6 +178,14 @@ class Cache:
             tokens[length:] = array("i", row[:new])
         self.lengths, self._is_torn = lengths, False
 
+    def check_range(self, results: np.ndarray) -> None:
+        """Float16 holds NaN for what overflowed, and so do the `results` that come of it."""
+        if self.dtype == "float16" and np.isnan(results[..., 0]).any():
+            raise ZeroPointError(
+                "A key or a value is NaN, or beyond the 65,504 that a float16 cache can hold. "
+                "Use a float32 cache."
+            )
+
     def trim(self, length: int) -> bool:
         """Keep only each row's first `length` tokens. Return False if the layers can't forget."""
         if (self._is_torn or length < self.lengths.max()) and not self._rewinds():
@@ -188,7 +218,10 @@ class Cache:
     ) -> Cache:
         caches = self, *others
         groups = zip(*(cast(list[LayerCache], cache.layers) for cache in caches), strict=True)
-        result = Cache([first.map(function, *rest) for first, *rest in groups], 0, self.owner)
+        dtype = np.result_type(*(cache.dtype for cache in caches)).name
+        result = Cache(
+            [first.map(function, *rest) for first, *rest in groups], 0, self.owner, dtype
+        )
         result.lengths = function(*(cache.lengths for cache in caches))
         result.tokens, result._capacity = [row[:] for row in tokens], self._capacity
         result._is_torn = any(cache._is_torn for cache in caches)

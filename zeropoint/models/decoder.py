@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.models.attention import Attention, ForwardContext
-from zeropoint.models.cache import Cache, State
+from zeropoint.models.cache import Cache, State, set_dtype
 from zeropoint.nn import Embedding, Module
 from zeropoint.nn.recompute import recomputed_layer
 
@@ -69,9 +69,12 @@ class Decoder(Module):
 
         return with_right_padding(run, *as_batch(ids, attention_mask))
 
-    def new_cache(self, batch_size: int) -> Cache:
+    def new_cache(self, batch_size: int, dtype: str = "float32") -> Cache:
         layers = [layer.new_cache(batch_size) for layer in self.layers]
-        return Cache(layers, batch_size, self._identity)
+        if dtype != "float32":
+            for layer in layers:
+                set_dtype(layer, dtype)
+        return Cache(layers, batch_size, self._identity, dtype)
 
     def check_cache(self, cache: Cache, batch_size: int) -> None:
         if not isinstance(cache, Cache) or cache.owner != self._identity:

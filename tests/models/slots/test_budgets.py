@@ -50,7 +50,7 @@ def test_a_large_head_is_read_alike_whole_in_chunks_and_replayed(mixer, backend)
     model(ids[:, :600], cache=cache)
     for i in range(600, 650):
         np.testing.assert_allclose(model(ids[:, [i]], cache=cache).data, whole[:, [i]], atol=5e-4)
-    assert cache.recorded[1].is_compiled == (backend == "numba")
+    assert cache.recorded.replay.is_compiled == (backend == "numba")
 
 
 def test_only_a_model_with_budgets_gets_the_linear_write():

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.base.threads import thread_count
+from zeropoint.kernels.numba.float16 import is_loadable, loadable
 from zeropoint.kernels.numba.gemm import SUITS_THIS_CPU, WIDTH, accumulate, put
 from zeropoint.kernels.numba.jit import as_rows, compiled, helper
 from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts
@@ -38,11 +39,11 @@ def cached_attention(
     scale: float,
     window: int,
 ) -> np.ndarray:
-    batch, time, _, head_dim = qkv.shape
-    if batch * time > max(_MOST_QUERIES, batch) or head_dim % LANES:
+    batch, time = qkv.shape[:2]
+    if batch * time > max(_MOST_QUERIES, batch) or not is_loadable(keys):
         return in_numpy(reference.cached_attention, qkv, keys, values, start, count, scale, window)
     result, parts = np.empty(reference.mixed_shape(qkv, keys.shape[1]), float32), thread_count()
-    operands = np.ascontiguousarray(qkv), keys, values, start, count
+    operands = np.ascontiguousarray(qkv), loadable(keys), loadable(values), start, count
     launch(_append, *operands)
     barrier()
     scratch = np.empty((parts, keys.shape[2]), float32)
@@ -62,13 +63,18 @@ def softmax_backward_in_place(gradient: np.ndarray, weights: np.ndarray) -> None
 def _append(
     qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: np.ndarray, count: np.ndarray
 ) -> None:
-    batch, kv_heads, _, head_dim = keys.shape
+    batch, kv_heads = keys.shape[:2]
     for row in range(batch):
         for time in range(count[row]):
             for head in range(kv_heads):
-                for i in range(head_dim):
-                    keys[row, head, start[row] + time, i] = qkv[row, time, head - 2 * kv_heads, i]
-                    values[row, head, start[row] + time, i] = qkv[row, time, head - kv_heads, i]
+                copy_row(qkv[row, time, head - 2 * kv_heads], keys[row, head, start[row] + time])
+                copy_row(qkv[row, time, head - kv_heads], values[row, head, start[row] + time])
+
+
+@helper
+def copy_row(source: np.ndarray, target: np.ndarray) -> None:
+    for k in range(0, len(source), LANES):
+        store(target, k, load(source, k))
 
 
 @compiled
@@ -216,7 +222,7 @@ def _forward(qkv: np.ndarray, kv_heads: int, scale: float32, out: np.ndarray) ->
             for first in range(0, padded, _BLOCK):
                 seen = first + _BLOCK
                 _block_weights(queries[first:seen], keys_t, seen, weights)
-                _matmul(mixed[first:seen], head_dim, weights, False, values, seen, False)
+                matmul(mixed[first:seen], head_dim, weights, False, values, seen, False)
             _scatter(mixed, float32(1), out[row], head)
 
 
@@ -246,13 +252,13 @@ def _backward(
                     seen = first + _BLOCK
                     block, grad_block = queries[first:seen], grad_mixed[first:seen]
                     _block_weights(block, keys_t, seen, weights)
-                    _matmul(grad_values[:seen], head_dim, weights, True, grad_block, _BLOCK, True)
-                    _matmul(grad_scores, seen, grad_block, False, values_t, head_dim, False)
+                    matmul(grad_values[:seen], head_dim, weights, True, grad_block, _BLOCK, True)
+                    matmul(grad_scores, seen, grad_block, False, values_t, head_dim, False)
                     _block_softmax_backward(grad_scores, weights, seen)
-                    _matmul(
+                    matmul(
                         grad_queries[first:seen], head_dim, grad_scores, False, keys, seen, False
                     )
-                    _matmul(grad_keys[:seen], head_dim, grad_scores, True, block, _BLOCK, True)
+                    matmul(grad_keys[:seen], head_dim, grad_scores, True, block, _BLOCK, True)
                 _scatter(grad_queries, scale, out[row], head)
             _scatter(grad_keys, one, out[row], heads + shared)
             _scatter(grad_values, one, out[row], heads + kv_heads + shared)
@@ -261,7 +267,7 @@ def _backward(
 @helper
 def _block_weights(queries: np.ndarray, keys_t: np.ndarray, seen: int, weights: np.ndarray) -> None:
     """The attention of a block of queries on the first `seen` keys, which end with its own."""
-    _matmul(weights, seen, queries, False, keys_t, len(keys_t), False)
+    matmul(weights, seen, queries, False, keys_t, len(keys_t), False)
     for query in range(_BLOCK):
         row, own = weights[query, :seen], seen - _BLOCK + query
         last = row[seen - _BLOCK :]
@@ -282,7 +288,7 @@ def _block_softmax_backward(gradient: np.ndarray, weights: np.ndarray, seen: int
 
 
 @helper
-def _matmul(
+def matmul(
     out: np.ndarray,
     columns: int,
     left: np.ndarray,

@@ -23,6 +23,7 @@ LANES = 8
 
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -60,7 +61,7 @@ def _repeated(builder: Any, number: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """Eight elements as float32. The array holds float32, int8, or BF16 bits as uint16."""
+    """Eight elements as float32, from float32, int8, BF16 as uint16, or float16 as int16."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = builder.load(_address(context, builder, array, *arguments), align=1)
@@ -69,20 +70,34 @@ def load(typing: Any, array: Any, index: Any) -> Any:
         if array.dtype == types.uint16:
             bits = builder.shl(builder.zext(stored, _INTS), ir.Constant(_INTS, [16] * LANES))
             return builder.bitcast(bits, _FLOATS)
+        if array.dtype == types.int16:
+            return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
         return stored
 
-    if array.layout == "C" and array.dtype in (types.float32, types.int8, types.uint16):
+    if array.layout == "C" and array.dtype in (
+        types.float32,
+        types.int8,
+        types.uint16,
+        types.int16,
+    ):
         return _lanes(array, types.intp), generate
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write eight elements of a float32 array."""
+    """Write eight elements as float32, or as float16 in int16, where overflow gives NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, array, *arguments[:2]), align=1)
+        address, stored = _address(context, builder, array, *arguments[:2]), arguments[2]
+        if array.dtype == types.int16:
+            kind = ir.VectorType(ir.IntType(16), LANES)
+            bits = builder.bitcast(builder.fptrunc(stored, _HALVES), kind)
+            magnitude, infinity, nan = (kind([x] * LANES) for x in (0x7FFF, 0x7C00, 0x7E00))
+            overflows = builder.icmp_unsigned("==", builder.and_(bits, magnitude), infinity)
+            stored = builder.select(overflows, nan, bits)
+        builder.store(stored, address, align=1)
 
-    if array.layout == "C" and array.dtype == types.float32:
+    if array.layout == "C" and array.dtype in (types.float32, types.int16):
         return types.void(array, types.intp, _lanes), generate
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.base.threads import thread_count
-from zeropoint.kernels.numba.attention import mix_values, score_keys
+from zeropoint.kernels.numba.attention import copy_row, mix_values, score_keys
+from zeropoint.kernels.numba.float16 import is_loadable, loadable
 from zeropoint.kernels.numba.jit import compiled
 from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts
-from zeropoint.kernels.numba.simd import LANES, softmax_in_place
+from zeropoint.kernels.numba.simd import softmax_in_place
 from zeropoint.kernels.numpy import slot_attention as reference
 from zeropoint.kernels.numpy.attention import mixed_shape
 from zeropoint.kernels.numpy.slot_attention import GATE_BOUND, Memory, Terms, make_room
@@ -42,7 +43,7 @@ def cached_slot_attention(
     start: np.ndarray,
     count: np.ndarray,
 ) -> np.ndarray:
-    if qkv.shape[1] > 1 or qkv.shape[3] % LANES:
+    if qkv.shape[1] > 1 or not is_loadable(memory.keys):
         arguments = qkv, gates, terms, metric, layout, memory, start, count
         return in_numpy(reference.cached_slot_attention, *arguments)
     (batch, _, packed, head_dim), kv_heads, block = qkv.shape, len(metric), layout.block_size
@@ -53,12 +54,13 @@ def cached_slot_attention(
     qkv, gates, parts = np.ascontiguousarray(qkv), np.ascontiguousarray(gates), thread_count()
     sizes = [slots + 2 * block for slots in layout.slots_by_head(kv_heads)]
     offsets, lengths = np.array([0, *itertools.accumulate(sizes)]), np.empty((batch, kv_heads), int)
-    launch(_append, qkv, gates, *memory, offsets, block, start, count, lengths)
+    stored = *map(loadable, memory), offsets
+    launch(_append, qkv, gates, *stored, block, start, count, lengths)
     barrier()
     shape = batch, packed - 2 * kv_heads, -(-max(sizes) // _SPAN)
     spans = np.empty(shape, float32), np.empty((*shape, head_dim), float32)
     scratch = np.empty((parts, 3, _SPAN), float32)
-    launch_parts(_attend, parts, qkv, *terms, *memory, offsets, lengths, scratch, *spans)
+    launch_parts(_attend, parts, qkv, *terms, *stored, lengths, scratch, *spans)
     barrier()
     result = np.empty(mixed_shape(qkv, kv_heads), float32)
     launch(_join, lengths, *spans, result)
@@ -102,9 +104,8 @@ def _append(
             held = min(start[row], room - block + start[row] % block)
             lengths[row, head], at = held + 1 if count[row] else 0, offsets[head] + held
             if count[row]:
-                for i in range(keys.shape[2]):
-                    keys[row, at, i] = qkv[row, 0, head - 2 * kv_heads, i]
-                    values[row, at, i] = qkv[row, 0, head - kv_heads, i]
+                copy_row(qkv[row, 0, head - 2 * kv_heads], keys[row, at])
+                copy_row(qkv[row, 0, head - kv_heads], values[row, at])
                 entry = stats[row, at]
                 entry[MASS] = np.exp(GATE_BOUND * np.tanh(gates[row, 0, head] / GATE_BOUND))
                 entry[COUNT], entry[SPREAD], entry[AGE] = 1, 0, block - start[row] % block

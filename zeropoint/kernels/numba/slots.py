@@ -4,6 +4,8 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.base.threads import thread_count
+from zeropoint.kernels.numba.attention import matmul
+from zeropoint.kernels.numba.gemm import WIDTH
 from zeropoint.kernels.numba.jit import compiled, helper
 from zeropoint.kernels.numba.pool import launch_parts
 from zeropoint.kernels.numba.simd import LANES, load, multiply_add, splat, store
@@ -11,6 +13,7 @@ from zeropoint.kernels.numpy.slots import AGE, COUNT, MASS, SENIORITY, SPREAD, T
 
 _ROWS, _COLUMNS = 4, 3 * LANES  # a tile of products: twelve sums, which just fit the registers
 _NEVER = 0x7F800000  # Costs are compared as integers, for that vectorises. This is infinity.
+_SPAN = 32  # entries that meet all the dropped ones while they are in the core's cache
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -29,6 +32,20 @@ def route(
     launch_parts(_score, thread_count(), *ranked, order, scores)
     dropped = np.argsort(scores, kind="stable")[:, : shape[2] - slots].copy()
     return _assign(ranked, order, dropped).reshape(shape)
+
+
+def nearest_survivors(
+    keys: np.ndarray,
+    values: np.ndarray,
+    metric: np.ndarray,
+    handicaps: np.ndarray,
+    dropped: np.ndarray,
+) -> np.ndarray:
+    hosts = np.empty_like(dropped)
+    for head in np.ndindex(dropped.shape[:2]):  # Each is contiguous, though the whole may not be.
+        arrays = keys[head], values[head], metric[head[1]], handicaps, dropped[head]
+        hosts[head] = _nearest(*map(np.ascontiguousarray, arrays))
+    return hosts
 
 
 def merge(*arguments: np.ndarray) -> Arrays:
@@ -163,6 +180,63 @@ def _accumulate(sums: tuple, number: float32, others: tuple) -> tuple:
         multiply_add(factor, others[1], sums[1]),
         multiply_add(factor, others[2], sums[2]),
     )
+
+
+@compiled
+def _nearest(
+    keys: np.ndarray,
+    values: np.ndarray,
+    metric: np.ndarray,
+    handicaps: np.ndarray,
+    dropped: np.ndarray,
+) -> np.ndarray:
+    """One pass over a head's entries, with no copy of them all."""
+    (size, head_dim), count, width = keys.shape, len(dropped), len(metric)
+    columns, centre = -(-count // WIDTH) * WIDTH, np.zeros(width, float32)
+    survives = np.ones(size, np.bool_)
+    for entry in dropped:
+        survives[entry] = False
+        for i in range(head_dim):
+            centre[i] += keys[entry, i] * float32(1 / count)
+            centre[head_dim + i] += values[entry, i] * float32(1 / count)
+    points, lengths = np.zeros((_SPAN, width), float32), np.empty(_SPAN, float32)
+    own, own_lengths = np.zeros((width, columns), float32), np.empty(count, float32)
+    for j in range(count):
+        own_lengths[j] = _point(keys[dropped[j]], values[dropped[j]], centre, metric, points[0])
+        for i in range(width):
+            own[i, j] = float32(-2) * points[0, i]
+    products, least = np.empty((_SPAN, columns), float32), np.full(count, np.inf, float32)
+    hosts = np.full(count, np.argmax(survives), np.int32)
+    for first in range(0, size, _SPAN):
+        rows = min(_SPAN, size - first)
+        for row in range(rows):
+            lengths[row] = _point(
+                keys[first + row], values[first + row], centre, metric, points[row]
+            )
+        matmul(products, columns, points, False, own, width, False)
+        for row in range(rows):
+            entry, length, handicap = np.int32(first + row), lengths[row], handicaps[first + row]
+            for j in range(count if survives[entry] else 0):
+                distance = products[row, j] + length + own_lengths[j]
+                distance = (distance if distance > 0 else float32(0)) * handicap
+                hosts[j] = entry if distance < least[j] else hosts[j]
+                least[j] = distance if distance < least[j] else least[j]
+    return hosts
+
+
+@helper
+def _point(
+    key: np.ndarray, value: np.ndarray, centre: np.ndarray, metric: np.ndarray, out: np.ndarray
+) -> float32:
+    """Write an entry as a centred and scaled point, and return its squared length."""
+    head_dim, length = np.uint64(len(key)), float32(0)
+    for i in range(head_dim):
+        out[i] = (key[i] - centre[i]) * metric[i]
+    for i in range(head_dim):
+        out[head_dim + i] = (value[i] - centre[head_dim + i]) * metric[head_dim + i]
+    for i in range(len(out)):
+        length += out[i] * out[i]
+    return length * float32(1 - TOLERANCE)
 
 
 @compiled

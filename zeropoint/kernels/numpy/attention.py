@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.numpy.float16 import stored_like, widened
 from zeropoint.kernels.replay import recordable
 
 NO_WINDOW = 1 << 40
@@ -89,7 +90,8 @@ def cached_attention(
         elif new:
             queries, *added = unpack(qkv[row : row + 1, :new], keys.shape[1], scale)
             own_keys, own_values = (x[row : row + 1, :, : first + new] for x in (keys, values))
-            own_keys[:, :, first:], own_values[:, :, first:] = added
+            own_keys[:, :, first:], own_values[:, :, first:] = (stored_like(x, keys) for x in added)
+            own_keys, own_values = widened(own_keys), widened(own_values)
             mixed = np.empty_like(queries)
             for rows, seen, weights, _ in _blocks(queries, own_keys, new, window):
                 np.matmul(weights, own_values[seen], out=mixed[rows])
@@ -102,13 +104,14 @@ def _one_token(
 ) -> None:
     """The same in as few calls as can be, since their number bounds decoding in NumPy."""
     kv_heads, _, head_dim = keys.shape
-    keys[:, -1], values[:, -1] = qkv[-2 * kv_heads : -kv_heads], qkv[-kv_heads:]
-    weights = qkv[: -2 * kv_heads].reshape(kv_heads, -1, head_dim) @ keys.mT
+    added = stored_like(qkv[-2 * kv_heads :], keys)
+    keys[:, -1], values[:, -1] = added[:kv_heads], added[kv_heads:]
+    weights = qkv[: -2 * kv_heads].reshape(kv_heads, -1, head_dim) @ widened(keys).mT
     weights *= scale
     weights -= np.maximum.reduce(weights, -1, keepdims=True)
     np.exp(weights, out=weights)
     weights /= np.add.reduce(weights, -1, keepdims=True)
-    np.matmul(weights, values, out=out.reshape(kv_heads, -1, head_dim))
+    np.matmul(weights, widened(values), out=out.reshape(kv_heads, -1, head_dim))
 
 
 @dispatched

@@ -201,7 +201,7 @@ def cached_slot_attention(
                 if layout.writes_at(position := before + first):
                     make_room(entries, position, metric[heads], own)
                 entries.put(own.held(position), tokens.heads(heads).part(first, last))
-                seen = entries.part(0, own.held(position) + last - first)
+                seen = entries.part(0, own.held(position) + last - first).widened()
                 rows = np.s_[:, heads, first * group_size : last * group_size]
                 weights = _weights(queries[rows], seen, terms.heads(heads), group_size)[0]
                 np.matmul(weights, seen.values, out=mixed[rows])
@@ -236,8 +236,10 @@ def _weights(
     spread, log_count = seen.stats[..., SPREAD], np.log(seen.stats[..., COUNT])
     scale = (1 + terms.spread_scale[:, None] * spread)[..., None]
     bias = terms.count_bias[:, None] * log_count + terms.spread_bias[:, None] * spread
-    weights = np.matmul(queries, (seen.keys * scale).mT, order="C")
-    weights += bias[..., None, :]
+    is_plain = not bias.any() and (scale == 1).all()  # as in a head that has merged nothing yet
+    weights = np.matmul(queries, (seen.keys if is_plain else seen.keys * scale).mT, order="C")
+    if not is_plain:
+        weights += bias[..., None, :]
     causal_softmax_in_place(weights, group_size)
     return weights, scale
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
+from zeropoint.kernels.numpy.float16 import stored_like, widened
 from zeropoint.kernels.numpy.rope import rope
 
 MASS = 0  # the sum of its tokens' gates, which weight every mean
@@ -48,12 +49,15 @@ class Entries(NamedTuple):
     def copy(self) -> "Entries":
         return Entries(*(array.copy() for array in self))
 
+    def widened(self) -> "Entries":
+        return Entries(widened(self.keys), widened(self.values), self.stats)
+
     def followed_by(self, others: "Entries") -> "Entries":
         return Entries(*(np.concatenate(pair, axis=2) for pair in zip(self, others, strict=True)))
 
     def put(self, first: int, others: "Entries") -> None:
         for mine, theirs in zip(self, others, strict=True):
-            mine[:, :, first : first + others.size] = theirs
+            mine[:, :, first : first + others.size] = stored_like(theirs, mine)
 
 
 @dataclass(frozen=True)
@@ -110,11 +114,13 @@ def write(pool: Entries, metric: np.ndarray, layout: Layout) -> tuple[Entries, n
         destination[..., sinks:] = np.maximum(destination[..., sinks:] - pool.size + slots, sinks)
         free.put(0, free.part(pool.size - slots, free.size))
     elif layout.budgets and slots > ALL_PAIRS_UP_TO and not layout.router:
-        destination[..., sinks:] = sinks + route_lightest(*free, metric, slots - sinks)
+        destination[..., sinks:] = sinks + route_lightest(*free.widened(), metric, slots - sinks)
         _merge_changed(pool, destination, metric, slots)
     else:
-        destination[..., sinks:] = sinks + (layout.router or route)(*free, metric, slots - sinks)
-        pool.put(0, Entries(*merge(*pool, destination, metric, slots)))
+        router, wide = layout.router or route, pool.widened()
+        free = wide.part(sinks, pool.size)
+        destination[..., sinks:] = sinks + router(*free, metric, slots - sinks)
+        pool.put(0, Entries(*merge(*wide, destination, metric, slots)))
     return pool.part(0, slots), destination
 
 
@@ -190,6 +196,7 @@ def route_lightest(
     return destination
 
 
+@dispatched
 def nearest_survivors(
     keys: np.ndarray,
     values: np.ndarray,
@@ -224,7 +231,7 @@ def _merge_changed(pool: Entries, destination: np.ndarray, metric: np.ndarray, s
     places, numbers = members[..., : count - (pool.size - slots)], np.empty_like(destination)
     np.put_along_axis(numbers, members, np.arange(count), axis=-1)
     among_members = _gather(numbers, _gather(destination, members))
-    changed = Entries(*(_gather(array, members) for array in pool))
+    changed = Entries(*(_gather(array, members) for array in pool)).widened()
     merged = merge(*changed, among_members, metric, places.shape[-1])
     for array, new in zip(pool, merged, strict=True):
         array[_index(places)] = new
@@ -307,9 +314,9 @@ def _turn(keys: np.ndarray, turns: np.ndarray, distance: int, layout: Layout) ->
     if not layout.keeps_positions:
         keys[..., : 2 * len(layout.frequencies)] = 0
     elif count := int(np.count_nonzero(turns)):
-        angles = distance * layout.frequencies[None, None]
-        cos, sin = np.cos(angles).astype(keys.dtype), np.sin(angles).astype(keys.dtype)
-        keys[turns] = rope(keys[turns][None, None], cos, sin, count)[0, 0]
+        angles, moving = distance * layout.frequencies[None, None], widened(keys[turns])
+        cos, sin = np.cos(angles).astype(moving.dtype), np.sin(angles).astype(moving.dtype)
+        keys[turns] = stored_like(rope(moving[None, None], cos, sin, count)[0, 0], keys)
 
 
 def _gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
