@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import random_ids, run_command, tiny_model
 from zeropoint import ZeroPointError
 from zeropoint.kernels.numpy import slots
 from zeropoint.models.attention import SoftmaxAttention
@@ -86,3 +86,12 @@ def test_a_users_own_state_is_refused(monkeypatch):
     monkeypatch.setattr(SoftmaxAttention, "new_state", lambda self, batch_size: {})
     with pytest.raises(ZeroPointError, match="dict can't be held as float16"):
         tiny_model().new_cache(dtype="float16")
+
+
+@pytest.mark.parametrize("words", [["generate", "Hi"], ["chat"]], ids=["generate", "chat"])
+def test_the_flag_reaches_the_cache(words, tmp_path):
+    model = tiny_model()
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e8
+    model.save_pretrained(tmp_path)
+    command = words[0], tmp_path, *words[1:], "--max-new-tokens", 2, "--cache-dtype", "float16"
+    assert "65,504" in run_command(*command, input="Hi\n", succeeds=False).stderr
