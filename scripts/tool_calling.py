@@ -1,6 +1,6 @@
 """Teach a small chat model to call tools, and score it on requests that it has not seen.
 
-    python scripts/tool_calling.py OUT [--model REPO] [--rows 320]
+    python scripts/tool_calling.py OUT [--model REPO] [--rows 480]
 
 The rows are made from the patterns below. Held-out requests have both other wordings and other
 values. A call is right if it is the only one, with exactly the wanted name and arguments. A
@@ -17,7 +17,7 @@ from zeropoint import ZeroPoint
 from zeropoint.text.tools import parse_reply
 
 SYSTEM = {"role": "system", "content": "Be brief."}
-HELD_OUT_WORDINGS = 2  # the last of each list; of the values, every fourth is held out
+HELD_OUT_WORDINGS = 3  # the last of each list; of the values, every fourth is held out
 
 VALUES = {
     "city": "Oslo Lima Cairo Perth Quito Dublin Hanoi Tunis Porto Osaka Leeds Accra Turin Riga "
@@ -32,6 +32,16 @@ VALUES = {
 }
 WORDINGS = {
     "get_weather": [
+        "Will it snow in {city} tomorrow?",
+        "Should I take a coat to {city}?",
+        "How hot does it get in {city} this afternoon?",
+        "Check the sky over {city} for me.",
+        "My aunt is in {city}. Is it windy there?",
+        "Can I wear shorts in {city} today?",
+        "Look up the temperature in {city}.",
+        "Any storms near {city}?",
+        "Please find out how humid {city} is.",
+        "Is it a good day for a walk in {city}?",
         "What is the weather in {city}?",
         "Is it raining in {city}?",
         "Give me the forecast for {city}.",
@@ -40,8 +50,19 @@ WORDINGS = {
         "I fly to {city} tonight. Will it be cold?",
         "Do I need an umbrella in {city}?",
         "Tell me if {city} is sunny right now.",
+        "What are conditions like outside in {city}?",
     ],
     "set_lamp": [
+        "Change the {room} lighting to {level}.",
+        "It is dark in the {room}. Go to {level}.",
+        "Give me {level} percent light in the {room}.",
+        "Bring the lamp in the {room} down to {level}.",
+        "Please brighten the {room} to {level}.",
+        "{level} would be right for the {room} bulb.",
+        "Can the {room} lights go to {level}?",
+        "Use {level} for the lamp in the {room}.",
+        "The {room} is too bright, so try {level}.",
+        "Switch the light to {level} in the {room}.",
         "Set the {room} lamp to {level}.",
         "Dim the {room} light to {level}.",
         "I want brightness {level} in the {room}.",
@@ -50,8 +71,19 @@ WORDINGS = {
         "Level {level} for the {room} lights, please.",
         "Could you turn the {room} lamp up to {level}?",
         "Make it {level} on the light in the {room}.",
+        "Adjust the {room} lamp so that it is at {level}.",
     ],
     "start_timer": [
+        "Set an alarm {minutes} minutes from now.",
+        "Beep in {minutes} minutes.",
+        "The cake needs {minutes} minutes. Let me know.",
+        "Give me {minutes} minutes on the clock.",
+        "Please alert me once {minutes} minutes are up.",
+        "Put {minutes} minutes on the timer.",
+        "Call me back in {minutes} minutes, please.",
+        "Could you buzz after {minutes} minutes?",
+        "I will nap for {minutes} minutes.",
+        "{minutes} minutes, starting now.",
         "Start a timer for {minutes} minutes.",
         "Wake me in {minutes} minutes.",
         "Count down {minutes} minutes.",
@@ -60,8 +92,19 @@ WORDINGS = {
         "Tell me when {minutes} minutes have passed.",
         "Ring after {minutes} minutes, please.",
         "Can you time {minutes} minutes for me?",
+        "Let {minutes} minutes go by, then signal me.",
     ],
     "add_to_list": [
+        "Get some {item} next time we shop.",
+        "Please jot {item} on the grocery list.",
+        "There is no {item} left.",
+        "Could you add {item} to the groceries?",
+        "Remember to pick up {item}.",
+        "We are running low on {item}.",
+        "I want {item} from the market on Friday.",
+        "Make sure that {item} is on my list.",
+        "Save {item} for when I go to the store.",
+        "Buy {item}, please.",
         "Add {item} to my shopping list.",
         "We are out of {item}.",
         "Put {item} on the list.",
@@ -70,6 +113,7 @@ WORDINGS = {
         "Don't let me forget {item} at the shop.",
         "Note that we need more {item}.",
         "Please write down {item} for the next shopping trip.",
+        "Our {item} ran out, so list it.",
     ],
 }
 SMALL_TALK = [
@@ -142,13 +186,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=320)
+    parser.add_argument("--rows", type=int, default=480)
     parser.add_argument("--requests", type=int, default=100)
     options = parser.parse_args()
     rng = random.Random(0)
     held_out = [make_row(rng, True) for _ in range(options.requests)]
     rows = [make_row(rng, False) for _ in range(options.rows)]
-    settings = {"lora": 8, "epochs": 1, "val_fraction": 0, "save_every": 10}
+    settings = {"lora": 16, "batch_size": 2, "epochs": 1, "val_fraction": 0, "save_every": 20}
     ZeroPoint.from_pretrained(options.model).finetune(
         rows, out=options.out, resume=True, **settings
     )
