@@ -77,6 +77,9 @@ def test_what_is_not_read_is_named(tmp_path, caplog):
         ("Training/blood_test.txt", "Dev/a.md", "Testing/a.txt"),
         ("qaTrain1.jsonl", "QA_EVAL.jsonl", "testset.jsonl"),
         ("rows.jsonl", "dev.jsonl", "test.jsonl"),
+        ("training_data/train.jsonl", "training_data/valid.jsonl", "training_data/test.jsonl"),
+        ("my_train/a.jsonl", "my_train/a_val.jsonl", "my_train/a_test.jsonl"),
+        ("train_data/blood_test.jsonl", "dev_data/a.jsonl", "test_data/train_times.jsonl"),
     ],
 )
 def test_splits(tmp_path, caplog, train, validation, test):
@@ -118,3 +121,37 @@ def test_held_out_files_are_trained_on_only_by_name(tmp_path):
     with pytest.raises(ZeroPointError, match="only validation and test files"):
         select_data(tmp_path, "train")
     assert names(select_data(files, "train")) == "test.jsonl valid.jsonl"
+
+
+@pytest.mark.parametrize("held_out", ["test.jsonl", "qa_valid.jsonl"])
+def test_unreadable_training_files_leave_the_others_held_out(tmp_path, held_out):
+    fill(tmp_path, f"train.parquet {held_out}")
+    with pytest.raises(ZeroPointError, match=r"(?s)only validation and test files.*train\.parquet"):
+        select_data(tmp_path, "train")
+    assert names(select_data(tmp_path, "test")) == held_out
+
+
+@pytest.mark.parametrize(
+    ("plain", "doubtful"),
+    [
+        ("data.jsonl", "data_test.jsonl data_val.jsonl"),
+        ("train_sft.jsonl", "tests.jsonl validate.jsonl"),
+    ],
+)
+def test_training_files_that_look_held_out_are_named(tmp_path, plain, doubtful):
+    (note,) = select_data(fill(tmp_path, f"{plain} {doubtful}"), "train").notes
+    assert all(name in note for name in doubtful.split()) and plain not in note
+    assert not select_data(tmp_path).notes
+
+
+def test_a_data_set_s_description_is_not_data(tmp_path, caplog):
+    (fill(tmp_path, "train.jsonl") / "dataset_info.json").write_text('{"features": {}}')
+    assert "dataset_info.json" in "".join(notices(tmp_path, caplog))
+
+
+def test_validating_on_a_training_file_gets_a_notice(tmp_path, caplog):
+    first, second = sorted(fill(tmp_path, "a.jsonl b.jsonl").iterdir())
+    training_data(first, second, None)
+    assert not caplog.text
+    training_data(tmp_path, tmp_path / ".." / tmp_path.name / "b.jsonl", None)
+    assert f"Training and validating on {second}:" in caplog.text

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.data.decoding import TextFile, check_encoding
 from zeropoint.data.folders import FORMATS, Folder
@@ -50,9 +50,13 @@ def training_data(
     data: Data, val_data: Data | None, encoding: str | None, *, use_validation_files: bool = True
 ) -> tuple[Dataset, Dataset | None]:
     """What to train on, and what to validate on: `val_data`, or the folders' validation files."""
+    training, validation = _select(
+        data, "train", encoding, use_validation_files and val_data is None
+    )
     if val_data is not None:
-        return select_data(data, "train", encoding), select_data(val_data, "validation", encoding)
-    training, validation = _select(data, "train", encoding, use_validation_files)
+        validation = select_data(val_data, "validation", encoding)
+    if both := sorted(_paths(training) & _paths(validation)):
+        notice(f"Training and validating on {listing(both)}: the validation loss will be too low.")
     return training, validation if validation.inputs else None
 
 
@@ -63,6 +67,10 @@ def open_inputs(data: Data, *, quiet: bool = False) -> tuple[list[Input], list[R
         notice("\n".join(dataset.notes))
     names = (str(x.path) if isinstance(x, TextFile) else "The list" for x in dataset.inputs)
     return dataset.inputs, [Report(name) for name in names]
+
+
+def _paths(data: Dataset) -> set[Path]:
+    return {source.path.resolve() for source in data.inputs if isinstance(source, TextFile)}
 
 
 def _select(
@@ -85,7 +93,9 @@ def _select(
         held_out = folder.splits.get("validation", []) if use_validation_files else []
         chosen.inputs += [TextFile(file, encoding) for file in files]
         validation.inputs += [TextFile(file, encoding) for file in held_out]
-        chosen.notes += folder.notes(files, held_out)
+        chosen.notes += folder.notes(files, held_out) + (
+            folder.doubts() if split == "train" else []
+        )
     return chosen, validation
 
 

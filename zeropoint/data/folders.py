@@ -26,6 +26,21 @@ _SERVED_BY = {
     "test": ("test", "validation"),
 }
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([._-].*)?", re.IGNORECASE)
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_UNREADABLE_DATA = (
+    ".parquet",
+    ".arrow",
+    ".feather",
+    ".xlsx",
+    ".xls",
+    ".zip",
+    ".zst",
+    ".xz",
+    ".bz2",
+)
+# These may mean a split or a topic, so a training file with one in its name gets a notice.
+_DOUBTFUL_WORDS = {word for word, split in _SPLIT_WORDS.items() if split != "train"}
+_DOUBTFUL_WORDS |= {"validate", "tests", "evals", "holdout", "heldout"}
 
 
 def format_of(path: Path) -> str | None:
@@ -43,14 +58,19 @@ class Folder:
         self.path = path
         self._unread: dict[str, list[Path]] = defaultdict(list)  # by reason
         self._files = []
-        for file in sorted(self._walk(), key=lambda file: file.parts):
+        found = sorted(self._walk(), key=lambda file: file.parts)
+        for file in found:
             if not os.path.isfile(file):  # noqa: PTH113
                 self._unread["a broken link, a pipe or a device"].append(file)
             elif not format_of(file):
                 self._unread["not the ending of a data file"].append(file)
+            elif file.name in _DESCRIPTIONS:
+                self._unread["about the data"].append(file)
             else:
                 self._files.append(file)
-        named = _named_splits(self._files, path)
+        # train.parquet can't be read, but it shows that test.jsonl is not for training.
+        unreadable = [file for file in found if file.suffix.lower() in _UNREADABLE_DATA]
+        self._named = named = _named_splits(self._files + unreadable, path)
         self._leave_out_readmes(has_splits=len(set(named.values())) > 1)
         if not self._files:
             raise ZeroPointError(
@@ -61,20 +81,33 @@ class Folder:
         self.splits: dict[str, list[Path]] = {}
         for file in self._files:
             self.splits.setdefault(named.get(file, "train"), []).append(file)
-        if len(self.splits) == 1:
+        self._has_splits = len({*self.splits, *map(named.get, named.keys() & unreadable)}) > 1
+        if not self._has_splits:
             self.splits = {"train": self._files}
 
     def files(self, split: str | None) -> list[Path]:
         """The files that serve for `split`. With None, or in a folder without splits, all."""
-        if split is None or len(self.splits) == 1:
+        if split is None or not self._has_splits:
             return self._files
         for name in _SERVED_BY[split]:
             if name in self.splits:
                 return self.splits[name]
+        kind, use = ("validation and test", "train on") if split == "train" else ("training", "use")
         raise ZeroPointError(
-            f"The folder {self.path} has only validation and test files: {listing(self._files)}. "
-            "To train on them, name the files."
+            f"The folder {self.path} has only {kind} files: {listing(self._files)}. To {use} "
+            "them, name the files." + "".join(f"\n{note}" for note in self.notes([], []))
         )
+
+    def doubts(self) -> list[str]:
+        """A line on the training files whose names suggest that they were to be held out."""
+        files = [
+            file
+            for file in self.splits["train"]
+            if self._named.get(file) != "train"
+            if any(_words(name) & _DOUBTFUL_WORDS for name in _names(file, self.path))
+        ]
+        advice = "If they are for validation or tests, name the training files instead."
+        return [f"Taken for training files: {listing(files)}. {advice}"] * bool(files)
 
     def notes(self, read: list[Path], held_out: list[Path]) -> list[str]:
         """Lines that name everything in the folder but the files that are `read`."""
@@ -138,23 +171,39 @@ def _is_run_output(path: Path) -> bool:
 
 
 def _named_splits(files: list[Path], top: Path) -> dict[Path, str]:
-    """The split of each file whose subfolder's name, or else its own, gives one.
+    """The split of each file whose name, or a subfolder's, gives one.
 
-    Without a "train" among them, a word such as "test" is likelier a topic than a split. Then it
-    counts only as the whole name, and only for rows.
+    A whole name wins over a word in one, and then the file's over a folder's. But in folders such
+    as train_data and test_data, a word in a file's name is a topic. So is any word if no name
+    gives "train": then only a whole name counts, and only for rows.
     """
+    paths = {file: _names(file, top) for file in files}
+    folders = {name for names in paths.values() for name in names[1:]}
+    folders_decide = len({_split_in(name) for name in folders} - {None}) > 1
     named, plainly_named = {}, {}
-    for file in files:
-        *names, name = file.relative_to(top).parts
-        stem, _, ending = name.lower().removesuffix(".gz").rpartition(".")
-        if ending not in ("md", "rst"):  # training.md is a page about training.
-            names.append(name[: len(stem)])
-        for name in names:
-            words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-            splits = {_SPLIT_WORDS.get(re.sub("(set|data)$", "", word)) for word in words} - {None}
-            if len(splits) == 1:
-                named[file] = str(splits.pop())
-                if name.lower() in _SPLIT_WORDS and format_of(file) != "text":
-                    plainly_named[file] = named[file]
-                break
+    for file, names in paths.items():
+        whole = [name for name in names if name.lower() in _SPLIT_WORDS]
+        ranked = whole + (names[1:] + names[:1] if folders_decide else names)
+        if split := next(filter(None, map(_split_in, ranked)), None):
+            named[file] = split
+            if whole and format_of(file) != "text":
+                plainly_named[file] = split
     return named if "train" in named.values() else plainly_named
+
+
+def _names(file: Path, top: Path) -> list[str]:
+    """The name of a file without its ending, then those of its subfolders."""
+    *folders, name = file.relative_to(top).parts
+    stem, _, ending = name.lower().removesuffix(".gz").rpartition(".")
+    is_page = ending in ("md", "rst")  # training.md is a page about training.
+    return ["" if is_page else name[: len(stem)], *folders]
+
+
+def _words(name: str) -> set[str]:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return {re.sub("(set|data)$", "", word.lower()) for word in words}
+
+
+def _split_in(name: str) -> str | None:
+    splits = {_SPLIT_WORDS[word] for word in _words(name) & _SPLIT_WORDS.keys()}
+    return splits.pop() if len(splits) == 1 else None
