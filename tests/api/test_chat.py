@@ -76,7 +76,7 @@ def test_template_variables():
     [
         (CHATML, HI, {"tools": TOOLS}, "plain convention"),
         (CHATML, HI, {"chat_template_kwargs": {"mood": 1}}, "leaves out the variable 'mood'"),
-        (NATIVE_TOOLS, [{"role": "narrator", "content": "Hi"}], {}, "role 'narrator'"),
+        (NATIVE_TOOLS, [{"role": "narrator", "content": "Hi"}], {}, "of the role 'narrator'"),
     ],
 )
 def test_nothing_is_dropped_silently(template, messages, keywords, said, caplog):

@@ -51,7 +51,15 @@ def test_calls_are_learned_where_the_template_ignores_tools(caplog):
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"weight": "0.0"}, {"train": False}, {"loss": False}, {"mask": True}]
+    "mark",
+    [
+        {"weight": 0},
+        {"weight": "0.0"},
+        {"train": False},
+        {"loss": False},
+        {"mask": True},
+        {"label": False},
+    ],
 )
 def test_a_turn_marked_as_context_is_not_learned(mark):
     text, learned = taught([user(), assistant("Nine", **mark), user(), assistant("Ten", weight=1)])
@@ -146,8 +154,14 @@ def test_reasoning_fields_are_learned_under_any_name(key):
 @pytest.mark.parametrize(
     ("messages", "report"),
     [
-        ([user(), {"role": "narrator", "content": "Hi"}, assistant()], "role 'narrator'"),
+        ([user(), {"role": "narrator", "content": "Hi"}, assistant()], "of the role 'narrator'"),
         ([user(name="Ann"), assistant()], "without the field 'name'"),
+        ([user(), assistant(role="assistent"), user(), assistant()], "unknown role 'assistent'"),
+        ([user(), assistant([{"text": "Yes", "train": False}])], "field 'train' in a part"),
+        ([user(), assistant([{"text": "Yes", "weight": 0}])], "field 'weight' in a part"),
+        ([user(), assistant(learn=False)], "field 'learn' in a message"),
+        ([user([{"type": "tool_result", "is_error": True}]), assistant()], "field 'is_error'"),
+        ([user(), user(role="tool", status="error"), assistant()], "field 'status'"),
         ([user(), assistant(), user()], "messages after the last answer"),
         ([assistant(), user(), assistant()], "opening with an answer"),
         ([user(weight=1), assistant()], "a message that is no answer"),
@@ -194,7 +208,7 @@ def test_rejected_answers_are_left_out_and_counted(false, caplog):
 
 def test_a_pair_s_tools_may_be_no_schemas(caplog):
     assert taught({"prompt": "Hi", "completion": "Yes", "tools": "a saw"})[1] == "Yes<|end|>"
-    assert "not used: 'tools'" in caplog.text
+    assert "1 row with the column 'tools', which is not used" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -256,3 +270,88 @@ def test_the_date_can_be_fixed(dated):
 def test_a_new_tokenizer_sees_reasoning_and_calls():
     rows = [{"messages": [user(), assistant(None, thinking="Hm", tool_calls=[CALL])]}]
     assert list(read_texts(rows)) == ["Hi", "Hm", '{"name": "dim", "arguments": {"level": 3}}']
+
+
+def test_each_unused_column_is_counted_on_a_line_of_its_own(caplog):
+    others = [{}, {"weight": 0, "split": "test"}, {"split": "train", "history": [["a", "b"]]}]
+    others += [{"kto_tag": False, "history": []}, {"weight": 0}]
+    rows = [{"id": n, "prompt": "Hi", "completion": "Yes", **x} for n, x in enumerate(others)]
+    assert len(load_examples(rows, chatty(), seq_len=99)) == 5
+    assert caplog.messages[0].splitlines()[1:] == [
+        "  2 rows with 0 in the column 'weight', which is not used (first at item 2)",
+        "  1 row with test in the column 'split', which is not used (first at item 2)",
+        "  1 row with the column 'split', which is not used (first at item 3)",
+        "  1 row with the column 'history', which is not used (first at item 3)",
+        "  1 row with false in the column 'kto_tag', which is not used (first at item 4)",
+    ]
+
+
+def test_unused_columns_cannot_flood_the_report(caplog):
+    rows = [{"text": "the cat", f"c{n}": 1} for n in range(200)]
+    load_examples([*rows, {"text": ""}], chatty(), seq_len=99)
+    assert len(caplog.text.splitlines()) < 60
+    assert "than can be listed" in caplog.text and "1 row skipped" in caplog.text
+
+
+def test_harmless_fields_are_not_counted(caplog):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "1", "is_error": False}
+    part = {"type": "text", "text": "Yes", "cache_control": {"type": "x"}, "citations": None}
+    taught([user([result]), assistant([part], refusal=None, label=True)])
+    assert "first at" not in caplog.text
+
+
+def test_a_chat_names_an_unknown_role(caplog):
+    chatty().chat_prompts([[user(role="usr")]], None, None, None)
+    assert "unknown role 'usr'" in caplog.text
+
+
+@pytest.mark.parametrize("writes_ids", [False, True])
+def test_results_stay_paired_with_their_calls(writes_ids):
+    ids = "{{ m.tool_call_id }}{{ m.tool_calls | map(attribute='id') | join }}{{ m.content"
+    template = NATIVE_TOOLS.replace("{{ m.content", ids) if writes_ids else CHATML
+    calls = assistant(None, tool_calls=[CALL | {"id": "a"}, CALL | {"id": "b"}])
+    results = [user(f"Of {x}", role="tool", tool_call_id=x) for x in "ba"]
+    text = taught([user(), calls, *results, assistant()], template)[0]
+    assert (text.index("Of b") < text.index("Of a")) == writes_ids
+
+
+def test_texts_around_a_call_stay_apart(caplog):
+    parts = ["So", {"type": "tool_use", "name": "dim", "input": {"level": 3}}, "Do", "ne"]
+    assert taught([user(), assistant(parts)])[1] == f"So\n\nDone\n{TAGGED}<|end|>"
+    assert "1 row with text on both sides of a tool call" in caplog.text
+
+
+@pytest.mark.parametrize(("inline", "block"), [("So", "Hm\n\nSo"), ("Hm", "Hm"), ("", "Hm")])
+def test_reasoning_in_two_places_makes_one_block(inline, block):
+    answer = assistant(f"<think>{inline}</think>Yes", reasoning_content="Hm")
+    assert taught([user(), answer])[1] == f"<think>\n{block}\n</think>\n\nYes<|end|>"
+
+
+@pytest.mark.parametrize(
+    "answer", [assistant(None, refusal="No"), assistant([{"type": "refusal", "refusal": "No"}])]
+)
+def test_a_refusal_is_an_answer(answer):
+    assert taught([user(), answer])[1] == "No<|end|>"
+
+
+def test_a_system_column_may_hold_parts():
+    row = {"messages": [user(), assistant()], "system": "Be brief"}
+    assert taught(row | {"system": [{"type": "text", "text": "Be brief"}]}) == taught(row)
+
+
+def test_numbers_in_arguments_are_written_as_a_template_gets_them_in_generation():
+    call = {"name": "dim", "arguments": '{"a": 3.10, "b": "3.10"}'}
+    assert '{"a": 3.1, "b": "3.10"}' in taught([user(), assistant(tool_calls=[call])])[1]
+
+
+def test_a_pair_s_messages_may_be_json_text(caplog):
+    prompt, answer = json.dumps([user()]), json.dumps([assistant()])
+    assert taught({"prompt": prompt, "completion": answer}) == taught([user(), assistant()])
+    assert "first at" not in caplog.text
+    assert taught({"prompt": "Write a chat", "completion": answer})[1] == f"{answer}<|end|>"
+    assert "1 row with messages written out in only one half" in caplog.text
+
+
+def test_a_row_of_context_only_is_reported_as_that():
+    with pytest.raises(ZeroPointError, match="1 row skipped, as every answer is marked as context"):
+        taught([user(), assistant(weight=0)])

@@ -367,3 +367,10 @@ def test_any_row_is_learned_or_clearly_refused(write, row):
         assert load_examples(path, CHATTY, seq_len=64).target_count > 0
     except ZeroPointError as error:
         assert str(path) in str(error)
+
+
+def test_a_second_header_may_reorder_the_columns(write):
+    file = write(
+        "two.csv", "Question,Answer\nq1,a1\n\nanswer,question\na2,q2\nQuestion,Answer\nq3,a3\n"
+    )
+    assert list(read_texts(file)) == ["q1", "a1", "q2", "a2", "q3", "a3"]

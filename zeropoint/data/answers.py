@@ -42,6 +42,9 @@ class AnswerEncoder:
         ids: list[int] = []
         labels: list[int] = []
         byte_count, ending = 0, "skipped for having no assistant's answer"
+        weights = [m.get("weight", 1) for m in conversation.messages if m["role"] == "assistant"]
+        if weights and max(weights) <= 0:
+            ending = "skipped, as every answer is marked as context"
         for prompt, answer in turns:
             room = self._seq_len - len(prompt)
             if room < 1:

@@ -4,11 +4,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from zeropoint.base.checks import option
-from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.data.report import Report
+from zeropoint.text.values import is_empty, plain
 
 # Says whether these are column names that the caller can use. It lets a reader find the rows
 # under a title or inside a wrapper, while knowing nothing of what the columns mean.
@@ -43,6 +46,9 @@ _OPTIONAL_COLUMNS = (
         )
     ),
 )
+_ROW_NUMBER = re.compile(r"|(.*[_ ])?(id|idx|uid|uuid)|index|unnamed: 0", re.IGNORECASE)
+# Values that may be meant to keep a row out of training. Rows with one are counted apart.
+_MARKS = ("0", "0.0", "false", "test", "valid", "validation", "val", "dev", "eval")
 
 
 class Row(NamedTuple):
@@ -98,11 +104,15 @@ def find_column(names: Sequence[str], wanted: str) -> str | None:
     return matches[0] if matches else None
 
 
-def describe_layout(layout: dict[str, str], row: Row) -> str:
-    """In words, which column gave which part of `row`."""
-    used = ", ".join(f"{part} from {name!r}" for part, name in layout.items())
-    unused = [repr(name) for name in row.values if name and name not in layout.values()]
-    return f"{used} (not used: {listing(unused)})" if unused else used
+def report_columns(layout: dict[str, str], row: Row, report: Report) -> None:
+    """Note which column gave which part of `row`, and count each other that says something."""
+    report.note(", ".join(f"{part} from {name!r}" for part, name in layout.items()))
+    for name, value in row.values.items():
+        if name in layout.values() or is_empty(value) or _ROW_NUMBER.fullmatch(str(name)):
+            continue
+        word = str(value).strip().lower() if isinstance(plain(value), str | Real) else ""
+        mark = f"{word} in " if word in _MARKS else ""
+        report.count(f"with {mark}the column {name!r:.40}, which is not used", row.place)
 
 
 def _simplified(name: object) -> str:

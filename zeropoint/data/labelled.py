@@ -13,7 +13,7 @@ import numpy as np
 from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
-from zeropoint.data.columns import describe_layout, find_column
+from zeropoint.data.columns import find_column, report_columns
 from zeropoint.data.decoding import TextFile
 from zeropoint.data.examples import Example, Examples, store
 from zeropoint.data.files import Data, Input, open_inputs
@@ -131,7 +131,7 @@ def _parts(source: Input, wanted: _Wanted, report: Report) -> Iterator[tuple[dic
                 found = f"it has {listing(map(repr, row.values), 10) or 'no columns'}"
                 raise current.error(f"{report.name}, {row.place}", found)
             current = _Wanted(layout)  # The first row settles the columns.
-            report.note(describe_layout(layout, row))
+            report_columns(layout, row, report)
             yield parts, row.place
     except MissingHeaderError as error:
         raise wanted.error(report.name, str(error)) from None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from zeropoint.base.errors import ZeroPointError, listing
 
 _MOST_INPUTS_SHOWN = 10
+_MOST_UNUSED_NAMED = 50  # Every row may have fields of its own.
 
 
 class Report:
@@ -25,7 +26,17 @@ class Report:
         self.facts[fact] = None
 
     def count(self, loss: str, place: str) -> None:
-        """Record that the row at `place` was skipped or cut. `loss` says which, and why."""
+        """Record that the row at `place` was skipped or cut. `loss` says which, and why.
+
+        One that begins "with" is about a part of a row, and only so many of those are listed.
+        """
+        if (
+            loss.startswith("with ")
+            and loss not in self.losses
+            and len(self.losses) >= _MOST_UNUSED_NAMED
+        ):
+            self.note("more is not used than can be listed")
+            return
         self.losses[loss] += 1
         self.first_places.setdefault(loss, place)
 

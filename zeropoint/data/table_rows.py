@@ -44,6 +44,7 @@ def read_table_rows(file: TextFile, is_header: HeaderTest, report: Report) -> It
     report.note(f"table with {delimiter}" if delimiter else "table of one column")
     if layout.header_line > 1:
         report.note(f"{counted(layout.header_line - 1, 'line')} above the header skipped")
+    names, header = layout.names, sorted(map(str.casefold, layout.names))
     for cells, lines, number in _read_cells(file, layout):
         place = f"line {number}"
         if not lines[0].strip() and len(cells) < 2:
@@ -53,8 +54,13 @@ def read_table_rows(file: TextFile, is_header: HeaderTest, report: Report) -> It
         if not any(cells[1:]) and cells[0].strip() == "```":
             report.count("skipped as a Markdown fence", place)
             continue
-        if [cell.strip(" \ufeff") for cell in cells] == layout.names and width > 1:
-            report.count("skipped as a repeat of the header", place)
+        words = [cell.strip(" \ufeff").casefold() for cell in cells]
+        if width > 1 and sorted(words) == header:
+            order = sorted(names, key=lambda name: words.index(name.casefold()))
+            is_same = words == [name.casefold() for name in names]
+            names = names if is_same else order
+            what = "a repeat of the header" if is_same else "a header that reorders the columns"
+            report.count(f"skipped as {what}", place)
             continue
         if any(cell.strip() for cell in cells[width:]):
             raise ZeroPointError(
@@ -64,7 +70,7 @@ def read_table_rows(file: TextFile, is_header: HeaderTest, report: Report) -> It
         if len(lines) > 1 and (width > 1 or is_tsv) and _could_be_rows(lines, layout):
             report.count("joined by quotes from lines that could each be a row", place)
         cells += [""] * (width - len(cells))
-        yield Row(dict(zip(layout.names, cells, strict=False)), place)
+        yield Row(dict(zip(names, cells, strict=False)), place)
 
 
 def _find_layout(file: TextFile, is_header: HeaderTest) -> _Layout:

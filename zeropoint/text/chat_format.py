@@ -20,6 +20,7 @@ from zeropoint.text.messages import (
     THINK,
     Message,
     function_of,
+    in_call_order,
     split_reasoning,
 )
 
@@ -47,10 +48,12 @@ class ChatFormat:
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] | None = None
     has_convention: bool = False
+    drops_ids: bool = False  # Then only their order ties results to calls.
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         given = {str(name): value for name, value in (self.variables or {}).items()}
         variables = {**self.tokens, **given, "tools": self.tools}
+        messages = in_call_order(messages) if self.drops_ids else messages
         return render_chat_template(
             self.template, messages, add_generation_prompt=add_generation_prompt, **variables
         )
@@ -59,7 +62,9 @@ class ChatFormat:
         """This format, with the plain convention for whatever the template lacks of tools."""
         support = _try_tools(self.template, tuple(self.tokens.items()))
         tools = self.tools and [support.reshape(tool) for tool in self.tools]
-        return replace(self, template=support.template, tools=tools, has_convention=support.is_ours)
+        return ChatFormat(
+            support.template, self.tokens, tools, self.variables, support.is_ours, support.drops_ids
+        )
 
     def unread(self, messages: Sequence[Message]) -> list[str]:
         """The other fields of `messages` that change nothing, and variables that go unnamed."""
@@ -71,7 +76,13 @@ class ChatFormat:
                 return None
 
         # A result's id and name only tie it to its call, as the order of the messages does too.
-        keys = {k: None for m in messages if m["role"] != "tool" for k in m if k not in KNOWN_KEYS}
+        ties = {*KNOWN_KEYS, "tool_call_id", "id", "name"}
+        keys = {
+            k: None
+            for m in messages
+            for k in m
+            if k not in (ties if m["role"] == "tool" else KNOWN_KEYS)
+        }
         whole = text_without(None) if keys else None
         fields = [key for key in keys if whole is not None and text_without(key) == whole]
         words = set(re.findall(r"\w+", self.template)) if self.variables else set()
@@ -201,6 +212,7 @@ def _own_words(message: Message, prompt: str) -> str:
 class _ToolSupport(NamedTuple):
     template: str  # after each part of the convention that it needs
     is_ours: bool  # whether any text comes from the convention
+    drops_ids: bool  # whether a result, or its call, is written without the call's id
     reshape: Callable[[Any], Any]  # gives a tool's schema as the template takes it
 
 
@@ -237,6 +249,10 @@ def _try_tools(template: str, tokens: tuple[tuple[str, str], ...]) -> _ToolSuppo
     results = "" if writes(3, shape, calls) else convention.RESULTS
     listing = "" if shapes else convention.TOOL_LIST
     is_ours = bool(results or listing) or calls == convention.CALLS
-    return _ToolSupport(
-        joined(calls, results, listing), is_ours, shape if len(shapes) == 1 else dict
-    )
+    whole = joined(calls, results, listing)
+    try:
+        text = ChatFormat(whole, dict(tokens), [dict(shape(tool))]).render(chat, False)
+    except ZeroPointError:
+        text = ""
+    drops_ids = text.count(str(call["id"])) < 2
+    return _ToolSupport(whole, is_ours, drops_ids, shape if len(shapes) == 1 else dict)

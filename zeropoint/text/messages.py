@@ -12,12 +12,13 @@ Reasoning that is written into the content, in a <think> block, stays there as i
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.text.values import cell_text, from_json, is_absent, json_text, plain
+from zeropoint.text.values import cell_text, from_json, is_absent, is_empty, json_text, plain
 
 Message = dict[str, Any]
 
@@ -37,11 +38,20 @@ _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training
 _MASK_KEYS = ("mask", "masked")  # True means a weight of 0.
 _CALL_KEYS = ("tool_calls", "function_call")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+# The fields of a part that are read, or that say nothing of its text or of how to learn it.
+_PART_KEYS = frozenset(
+    {"type", "text", "refusal", *REASONING_KEYS, "id", "name", "function", *_ARGUMENT_KEYS}
+    | {"content", "tool_use_id", "cache_control", "signature", "annotations", "logprobs"}
+)
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
-def normalize_messages(messages: Any) -> list[Message]:
-    """`messages` in the normal form. The caller's own are not changed."""
+def normalize_messages(messages: Any, doubts: list[str] | None = None) -> list[Message]:
+    """`messages` in the normal form. The caller's own are not changed.
+
+    `doubts` gains a phrase for each thing that the normal form drops, moves or doesn't know.
+    """
     messages = plain(messages)
     if not isinstance(messages, list | tuple) or not messages:
         raise ZeroPointError(
@@ -49,8 +59,26 @@ def normalize_messages(messages: Any) -> list[Message]:
         )
     result: list[Message] = []
     for number, given in enumerate(messages, start=1):
-        _add_message(result, plain(given), f"message {number}")
+        _add_message(result, plain(given), f"message {number}", [] if doubts is None else doubts)
     return result
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """With each run of tools' results in the order of their calls, if all have a call's id."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run, calls = list(group), ordered[-1].get("tool_calls", ()) if ordered else ()
+        ids = [call["id"] for call in calls if "id" in call]
+        if is_result and all(message.get("tool_call_id") in ids for message in run):
+            run.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        ordered += run
+    return ordered
+
+
+def verdict(label: Any) -> bool | None:
+    """A label of true or false says whether an answer is a good one. Any other is a class."""
+    is_simple = isinstance(plain(label), bool | str)
+    return {"true": True, "false": False}.get(str(label).strip().lower()) if is_simple else None
 
 
 def normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
@@ -99,15 +127,21 @@ def split_reasoning(content: str) -> tuple[str | None, str]:
     return (reasoning.lstrip().removeprefix(THINK), rest) if closed else (None, content)
 
 
-def _add_message(result: list[Message], given: Any, subject: str) -> None:
+def _add_message(result: list[Message], given: Any, subject: str, doubts: list[str]) -> None:
     items = given.items() if isinstance(given, Mapping) else ()
     fields = {_field_name(key): plain(value) for key, value in items}
     named_role = cell_text(_take(fields, "role", "from"), f"role of {subject}").strip().lower()
-    if not named_role or not fields.keys() & {"content", "value", *_CALL_KEYS}:
+    if not named_role or not fields.keys() & {"content", "value", "refusal", *_CALL_KEYS}:
         raise ZeroPointError(
             f'{subject} must have a "role" and "content", as in {_EXAMPLE}, but is {given!r:.60}.'
         )
     role, content = _ROLES.get(named_role, named_role), _take(fields, "content", "value")
+    if role not in _USUAL_ROLES:
+        doubts.append(f"the unknown role {role!r:.40}, which is neither a user nor an assistant")
+    if is_empty(content) and fields.get("refusal"):
+        content = fields.pop("refusal")
+    if role == "assistant" and verdict(fields.get("label")) is not None:
+        fields |= {} if verdict(fields.pop("label")) else {"weight": 0}
     reasoning = _take(fields, *REASONING_KEYS) or ""
     checks.instance(f"the reasoning of {subject}", reasoning, str, "a string")
     calls = _as_list(from_json(_take(fields, *_CALL_KEYS) or None, f"calls in {subject}"))
@@ -122,25 +156,36 @@ def _add_message(result: list[Message], given: Any, subject: str) -> None:
     elif not isinstance(content, list | tuple):
         text = cell_text(content, f"content of {subject}")
     else:
+        gap = ""  # Texts on either side of a call don't run on.
         for part in map(plain, content):
             kind = part.get("type") if isinstance(part, Mapping) else None
+            if isinstance(part, Mapping):
+                doubts += _unused({k: part[k] for k in part if k not in _PART_KEYS}, "a part")
             if kind in REASONING_KEYS:
                 reasoning += _part_text(part, subject, kind)
             elif kind in ("tool_use", "tool_call"):
                 calls.append(part)
+                gap = "\n\n" if text.strip() else ""
             elif kind == "tool_result":
                 answered = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
                 output = _result_text(part.get("content"), subject)
                 result.append({"role": "tool", "content": output, **answered})
-            else:
-                text += _part_text(part, subject)
+            elif words := _part_text(part, subject, "refusal" if kind == "refusal" else "text"):
+                if gap and words.strip():
+                    doubts.append("text on both sides of a tool call, which is all put before it")
+                text, gap = text + gap * bool(text[-1:].strip() and words[0].strip()) + words, ""
         if content and not text and role == "user" and result and result[-1]["role"] == "tool":
             return  # It held only results.
+    if reasoning.strip() and text.lstrip().startswith(THINK) and END_THINK in text:
+        inline, text = split_reasoning(text)
+        thoughts = dict.fromkeys([reasoning.strip(), (inline or "").strip()])
+        reasoning, text = "\n\n".join(filter(None, thoughts)), text.lstrip()
     weight = _weight(fields, subject)
     # Exports fill absent fields with null, which a template would take for a field being there.
     fields |= {"reasoning_content": reasoning if reasoning.strip() else None}
     fields |= {"tool_calls": [normalize_call(call, subject) for call in calls]}
     others = {key: value for key, value in fields.items() if value and not is_absent(value)}
+    doubts += _unused({key: fields[key] for key in fields if key not in others}, "a message")
     message = {"role": role, "content": text, **others, **weight}
     last = result[-1] if result else {}
     is_same_turn = last.get("role") == role and last.get("weight") == message.get("weight")
@@ -148,6 +193,15 @@ def _add_message(result: list[Message], given: Any, subject: str) -> None:
         last["tool_calls"] = last.get("tool_calls", []) + message.get("tool_calls", [])
     else:
         result.append(message)
+
+
+def _unused(fields: Mapping[str, Any], owner: str) -> list[str]:
+    """A phrase for each of these fields that says something. A 0 or a false may well be a mask."""
+    return [
+        f"the field {key!r:.40} in {owner}, which is not used"
+        for key, value in fields.items()
+        if not is_empty(value) and (value or key not in ("is_error", "prefix", "index", "id"))
+    ]
 
 
 def _field_name(key: Any) -> str:

@@ -252,7 +252,8 @@ class Tokenizer:
         A notice names whatever doesn't reach a prompt.
         """
         tools, prompts, ends, lost = normalize_tools(tools), [], set(), []
-        for messages in map(normalize_messages, conversations):
+        doubts: list[str] = []
+        for messages in (normalize_messages(given, doubts) for given in conversations):
             chat = self.chat_format(messages, tools, variables)
             text = chat.render(messages)
             prompts.append(self.encode_prompt(text, context, add_special_tokens=False))
@@ -263,6 +264,8 @@ class Tokenizer:
                     "The chat template lacks tools, so they are written in a plain convention. "
                     "A model follows it well only after it is fine-tuned on rows with tools."
                 )
+        for doubt in doubts:
+            self._notice_once(f"This chat has {doubt}.")
         if lost:
             self._notice_once(f"The chat template leaves out {listing(dict.fromkeys(lost))}.")
         return prompts, [end for end in ends if end is not None]

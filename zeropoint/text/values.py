@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from numbers import Number
 from typing import Any
 
@@ -79,3 +79,8 @@ def plain(value: Any) -> Any:
 
 def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_empty(value: Any) -> bool:
+    """Whether `value` is absent, or a text, list or object with nothing in it. 0 is not empty."""
+    return is_absent(value) or (isinstance(value := plain(value), Sized) and not len(value))
