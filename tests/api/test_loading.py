@@ -172,3 +172,44 @@ def test_a_loaded_model_can_be_copied(base, adapter, hub, source, duplicate, tmp
     twin.finetune(PAIRS, steps=1, lr=0.05, out=tmp_path / "run")
     assert not np.allclose(logits(tmp_path / "run"), expected, atol=0.01)
     assert_array_equal(model(IDS).data, expected)
+
+
+def test_a_change_to_the_config_of_an_adapter_s_base_is_named(base, adapter, caplog):
+    change_json(base / "config.json", use_cache=False, transformers_version="9")
+    ZeroPoint.from_pretrained(adapter)
+    assert not caplog.text
+    change_json(base / "config.json", rms_norm_eps=0.1)
+    ZeroPoint.from_pretrained(adapter)
+    assert "trained with other values of rms_norm_eps than" in caplog.text
+
+
+def test_an_adapter_s_weights_without_their_config_are_named(base, adapter, caplog):
+    shutil.copy(adapter / "adapter_model.safetensors", base)
+    ZeroPoint.from_pretrained(base)
+    assert f"adapter_model.safetensors in {base} is not applied" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "fitting", "contradicting"),
+    [("layers_to_transform", list(range(9)), 0), ("exclude_modules", ["other"], ["q_proj"])],
+)
+def test_weights_that_an_adapter_s_config_leaves_out_are_named(
+    adapter, key, fitting, contradicting, caplog
+):
+    for value in (fitting, contradicting):
+        change_json(adapter / "adapter_config.json", **{key: value})
+        ZeroPoint.from_pretrained(adapter)
+        assert (f"{key} in adapter_config.json" in caplog.text) == (value == contradicting)
+
+
+def test_a_revision_of_a_folder_is_named(base, caplog):
+    ZeroPoint.from_pretrained(base, revision="v2")
+    assert "the revision 'v2' is not used" in caplog.text
+
+
+def test_a_generation_key_that_is_set_later_is_named_once(base, caplog):
+    model = ZeroPoint.from_pretrained(base)
+    model.generation_config["no_repeat_ngram_size"] = 2
+    for _ in range(2):
+        model.generate("Say", max_new_tokens=1)
+    assert caplog.text.count("asks for no_repeat_ngram_size") == 1

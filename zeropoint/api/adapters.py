@@ -12,7 +12,14 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
-from zeropoint.hub.layout import ADAPTER_BASE, ADAPTER_CONFIG, BASE_KEY, FORMAT, FORMAT_KEY
+from zeropoint.hub.layout import (
+    ADAPTER_BASE,
+    ADAPTER_CONFIG,
+    BASE_KEY,
+    FORMAT,
+    FORMAT_KEY,
+    MOST_RANK,
+)
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
 from zeropoint.models.weights import WeightNames
@@ -21,7 +28,6 @@ from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import deferred_weights
 
-MOST_RANK = 4096
 KEY_PREFIX = "base_model.model."
 _STEM = "adapter_model"
 
@@ -155,6 +161,7 @@ def load(
     check_shapes(shapes, files.shapes, f"The adapter in {where} doesn't fit its base model")
     if not shapes:
         raise ZeroPointError(f"The adapter in {where} has no weights.")
+    _report_left_out(config, chosen)
     values = {key: files.read(key) for key in shapes}
     for layer in layers.values():
         layer.adapter = None
@@ -163,6 +170,26 @@ def load(
     for key, parameter in (_parameters(layers) | heads).items():
         parameter._assign(values[key], np.dtype(np.float32))
         parameter.requires_grad = True
+
+
+def _report_left_out(config: Settings, adapted: Mapping[str, Linear]) -> None:
+    """Name the layers that have weights in the file, though `config` leaves them out."""
+    excludes, numbers = config.get("exclude_modules", []), config.get("layers_to_transform", [])
+    numbers = numbers if isinstance(numbers, list) else [numbers]
+    left_out = {
+        "exclude_modules": list(
+            _matching(adapted, excludes if isinstance(excludes, list) else [excludes])
+        ),
+        "layers_to_transform": [
+            name for name in adapted if numbers and not any(f".{n}." in name for n in numbers)
+        ],
+    }
+    for key, names in left_out.items():
+        if names:
+            notice(
+                f"{key} in {config.where} leaves out {listing(names, 2)}, but the adapter has "
+                "weights for them. ZeroPoint applies those, and PEFT may not."
+            )
 
 
 def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) -> None:
@@ -190,6 +217,7 @@ def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) ->
         "subfolder": base.subfolder,
         "num_slots": spec.config.get("num_slots"),
         "fingerprint": base.fingerprint,
+        "config": base.config,
         FORMAT_KEY: FORMAT,
     }
     write_json(folder / ADAPTER_CONFIG, config)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from zeropoint.api import adapters
+from zeropoint.api.provenance import config_hashes
 from zeropoint.api.spec import CheckpointSpec
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
@@ -93,6 +94,19 @@ class Checkpoint:
         report_unread(self.config, inert)
         if "custom_generate/" in self.base.files():
             notice(f"ZeroPoint doesn't run custom_generate in {self.base.name}: text may differ.")
+        stray = [x for x in self.source.files() if x.startswith("adapter_model.")]
+        if stray and self.adapter is None:
+            notice(
+                f"{stray[0]} in {self.source.name} is not applied, as it has no {ADAPTER_CONFIG}."
+            )
+        if then := self.notes.section("config").values:
+            now = config_hashes(self.base)
+            changed = {key: True for key in then | now if then.get(key) != now.get(key)}
+            if keys := Settings(changed, "").unread(inert):
+                notice(
+                    f"The adapter in {self.source.name} was trained with other values of "
+                    f"{listing(keys)} than {self.config.where} has, so results may differ."
+                )
         if self.base is self.source:
             return
         if self.base.has(ADAPTER_CONFIG):

@@ -58,6 +58,7 @@ class ZeroPoint(Pretrained):
         config.set_defaults(self._architecture.defaults)
         super().__init__(config)
         self.generation_config: dict[str, Any] = {}
+        self._named_as_ignored: frozenset[str] = frozenset()
         self.model: Decoder = self._architecture.build(config)
         vocab_size, width = self.model.embed_tokens.weight.shape
         if config.flag("tie_word_embeddings"):
@@ -93,10 +94,14 @@ class ZeroPoint(Pretrained):
         if (config := source.read_json(GENERATION_CONFIG)) is None:
             config = {k: self.config[k] for k in GENERATION_KEYS if self.config.get(k) is not None}
         self.generation_config = config
-        if ignored := ignored_keys(config, self.context):
-            notice(
-                f"{source.name} asks for {listing(ignored)}, which ZeroPoint's generation lacks."
-            )
+        self._report_ignored(source.name)
+
+    def _report_ignored(self, asker: str) -> None:
+        """Name, once each, the keys of `generation_config` that generation doesn't follow."""
+        ignored = ignored_keys(self.generation_config, self.context)
+        if new := [key for key in ignored if key not in self._named_as_ignored]:
+            self._named_as_ignored = self._named_as_ignored.union(new)
+            notice(f"{asker} asks for {listing(new)}, which ZeroPoint's generation lacks.")
 
     def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
         names = self._architecture.names
@@ -283,6 +288,7 @@ class ZeroPoint(Pretrained):
                 "The prompt is empty, and the model has no start token. Give text."
             )
         settled = Options.settle(options, self.generation_config)
+        self._report_ignored("generation_config")
         if not settled.do_sample and any(map(options.get, ("top_k", "top_p", "min_p"))):
             filters = listing(map(checks.option, ("top_k", "top_p", "min_p")))
             notice(f"{filters} do nothing without sampling. Give a temperature.")

@@ -1,5 +1,7 @@
 """Where a model's weights came from, for its card and for the adapters made on it."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.hub.cards import CardFacts, read_card
+from zeropoint.hub.layout import CONFIG
 from zeropoint.hub.source import Source
 from zeropoint.models.weights import fingerprint
 from zeropoint.nn import Module
@@ -20,6 +23,16 @@ class Address(NamedTuple):
     revision: str | None
     subfolder: str | None
     fingerprint: str | None
+    config: dict[str, str]  # from `config_hashes`
+
+
+def config_hashes(source: Source) -> dict[str, str]:
+    """A short hash of each value in config.json. The values themselves may hold private paths."""
+    return {
+        key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+        for key, value in (source.read_json(CONFIG) or {}).items()
+        if value is not None
+    }
 
 
 @dataclass
@@ -91,9 +104,8 @@ class Provenance:
         if known is None or known.revision is None:
             name = source.repo_id or str(Path(source.name).resolve())
             subfolder = subfolder if source.repo_id else None  # A folder's name includes it.
-            self._addresses = {
-                held: Address(name, source.commit, subfolder, held if is_exact else None)
-            }
+            exact, config = held if is_exact else None, config_hashes(source)
+            self._addresses = {held: Address(name, source.commit, subfolder, exact, config)}
         return held
 
     def address(self, model: Module) -> Address:

@@ -20,6 +20,7 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 POOLING_FOLDER = "1_Pooling"  # of sentence-transformers
 # The largest tokenizer.json files in use are about a third of this.
 MAX_TEXT_BYTES = 100_000_000
+MOST_RANK = 4096  # of an adapter
 
 # What opens each `model_type` that is not a language model's, for errors to name.
 LOADERS = {

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
-from zeropoint.base.notices import size_text
+from zeropoint.base.notices import notice, size_text
 from zeropoint.base.settings import parse_json
 from zeropoint.hub import client
 from zeropoint.hub.client import Token
@@ -181,6 +181,8 @@ def open_source(
             raise ZeroPointError(
                 f"{source} has no subfolder {subfolder}. Found there: {_Folder(path).contents()}."
             )
+        if revision:
+            notice(f"{source} is a folder, so the revision {revision!r:.60} is not used.")
         finish_save(path / subfolder)
         return _Folder(path / subfolder)
     if path.is_file():
