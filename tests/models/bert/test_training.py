@@ -10,8 +10,8 @@ from tests.models.bert.samples import REFERENCES, ROWS, copy_of, load, output, r
 from tests.tiny import run_command, write_rows
 from zeropoint import Bert, ZeroPointError
 from zeropoint.cli.commands import zeropoint
-from zeropoint.data.masking import Masker
 from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.encoder import Masker
 
 TEXTS = [row["text"] for row in ROWS]
 LABELLED = {"label_column": "topic", "val_fraction": 0}
