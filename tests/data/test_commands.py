@@ -91,3 +91,15 @@ def test_a_run_stores_an_encoding_only_if_it_was_given(base):
     ZeroPoint.from_pretrained(base).finetune("data", out="out", steps=1, encoding="cp1251")
     history = ZeroPoint.from_pretrained(base).finetune("data", out="out", steps=2, resume=True)
     assert history[-1]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("finetune --data data base --out run", "Put MODEL first"),
+        ("chat base --tools a.json", "JSON text"),
+    ],
+)
+def test_a_misplaced_path_gets_advice(line, advice):
+    result = invoke(line)
+    assert result.exit_code and advice in result.stderr

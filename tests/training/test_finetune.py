@@ -232,12 +232,43 @@ def test_a_dry_run_shows_several_and_changes_nothing(base, tmp_path, capsys):
     model, files = ZeroPoint.from_pretrained(base), sorted(tmp_path.rglob("*"))
     before = copy.deepcopy((model.state_dict(), model.generation_config))
     rows = [{"text": "Plain text."}, *PAIRS]
-    for out in (None, tmp_path / "run", base):
+    for out in (None, tmp_path / "new/run"):
         assert model.finetune(rows, out=out, lora=2, dry_run=True, push="me/x") == []
         shown = capsys.readouterr().out
         assert "P[[lain text.<|endoftext|>]]" in shown and "[[be!be!<|endoftext|>]]" in shown
+    assert model.finetune(rows, out=base, overwrite=True, dry_run=True) == []
     np.testing.assert_equal((model.state_dict(), model.generation_config), before)
     assert sorted(tmp_path.rglob("*")) == files
+
+
+def test_a_dry_run_shows_each_kind_of_row(capsys):
+    rows = [*PAIRS, {"text": "Plain"}, PAIRS[0] | {"system": "Terse"}, PAIRS[0] | {"system": "Too"}]
+    tiny_model().finetune(rows, dry_run=True)
+    shown = capsys.readouterr().out
+    assert re.findall(r"Example (\d+) of 10", shown) == list("1234589") and "Terse" in shown
+
+
+@pytest.mark.parametrize(
+    ("out", "overwrite", "error"),
+    [
+        ("base", False, "already holds a model"),
+        ("base", True, "holds the adapter's base model"),
+        ("project/config.json", False, "Can't write in"),
+        ("project", True, "is not a model's"),
+    ],
+)
+def test_a_dry_run_refuses_the_folders_that_a_run_does(base, tmp_path, out, overwrite, error):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.json").write_text('{"port": 1}')
+    model = ZeroPoint.from_pretrained(base)
+    for dry_run in (True, False):
+        with pytest.raises(ZeroPointError, match=error):
+            model.finetune(PAIRS, out=tmp_path / out, overwrite=overwrite, lora=2, dry_run=dry_run)
+
+
+def test_a_rank_is_refused_with_its_own_limit():
+    with pytest.raises(ZeroPointError, match=r"4,?096"):
+        tiny_model().finetune(PAIRS, lora=True)
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,13 @@ class ModelTask:
         loss = functools.partial(self.objective.loss, examples)
         return Rows(loss, examples.lengths, examples.fingerprint)
 
-    def show(self, count: int) -> list[str]:
-        rows = range(min(count, len(self._training)))
-        return [self.objective.show(self._training, row) for row in rows]
+    def show(self, count: int, each_kind: bool = False) -> dict[int, str]:
+        examples = self._training
+        rows = {
+            *range(min(count, len(examples))),
+            *(examples.one_of_each_kind() if each_kind else ()),
+        }
+        return {row: self.objective.show(examples, row) for row in sorted(rows)}
 
     def fingerprint(self) -> str:
         return fingerprint(self.spec().backbone)
@@ -113,7 +117,7 @@ class ModelTask:
             per_token = 4 * width * depth + 3 * per_token // depth
         return Footprint(trained, new_weights, per_token, self.objective.thread_bytes(trained))
 
-    def start(self, config: TrainConfig, resumed: Source | None, out: Path | None) -> None:
+    def check(self, config: TrainConfig, out: Path | None) -> None:
         model, spec = self.model, self.spec()
         if config.lora and out is not None:
             if Path(spec.provenance.address(spec.backbone).name) == out.resolve():
@@ -123,6 +127,9 @@ class ModelTask:
                 "Training all weights would keep int8's rounding in them, and save no memory. "
                 f"Leave out {option('dtype', 'int8')}, or use {option('lora')}."
             )
+
+    def start(self, config: TrainConfig, resumed: Source | None) -> None:
+        model = self.model
         self._stack.recompute = bool(config.recompute)
         self.objective.start(config, self._training, resumed is not None)
         self.keep_format(self._training)

@@ -17,23 +17,37 @@ from zeropoint.text.messages import normalize_tools
 from zeropoint.text.values import from_json
 
 
+def _json(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+    try:
+        return from_json(text, "value")
+    except ZeroPointError as error:
+        advice = f'Give the JSON text itself; for a file, {flag.opts[0]} "$(cat FILE)".'
+        raise click.BadParameter(f"{error} {advice}") from None
+
+
 @click.command("chat")
 @with_model
 @click.option("--system", help="Instructions that open the conversation.")
-@click.option("--tools", metavar="JSON", help="A list of schemas of tools that the model may call.")
-@click.option("--chat-template-kwargs", metavar="JSON", help="Variables for the chat template.")
+@click.option(
+    "--tools", metavar="JSON", callback=_json, help="The schemas of the tools, as JSON text."
+)
+@click.option(
+    "--chat-template-kwargs",
+    metavar="JSON",
+    callback=_json,
+    help="Variables for the chat template.",
+)
 @generation_flags
 def command(
     load: Callable[..., ZeroPoint],
     system: str | None,
-    tools: str | None,
-    chat_template_kwargs: str | None,
+    tools: Any,
+    chat_template_kwargs: Any,
     **options: Any,
 ) -> None:
     """Talk with MODEL, a line at a time. /reset starts again; /exit or Ctrl+D leaves."""
     Options.settle(options, {})
-    options["tools"] = normalize_tools(tools)
-    options["chat_template_kwargs"] = from_json(chat_template_kwargs, "--chat-template-kwargs")
+    options |= {"tools": normalize_tools(tools), "chat_template_kwargs": chat_template_kwargs}
     model = load(ZeroPoint)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # Nothing is generated until it is read, so this only checks that the model can chat.

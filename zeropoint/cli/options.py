@@ -222,4 +222,12 @@ class PathsCommand(click.Command):
             elif flag in lists and spelled[-1] != flag:
                 spelled.append(flag)
             spelled.append(word)
-        return super().parse_args(ctx, spelled)
+        has_lists = len(spelled) > len(args)
+        try:
+            return super().parse_args(ctx, spelled)
+        except click.MissingParameter as error:
+            if has_lists and isinstance(error.param, click.Argument):
+                name = error.param.human_readable_name
+                advice = f"Put {name} first: the words after {' or '.join(lists)} are all paths."
+                raise click.MissingParameter(advice, ctx, error.param) from None
+            raise

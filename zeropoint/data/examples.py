@@ -55,6 +55,7 @@ class Examples:
         self._tokens = tokens  # (total, 2): an id and its label.
         self._index = index
         self.fingerprint, self.taught = fingerprint, Taught()
+        self.kinds: list[list[int]] = []  # for each kind of row, the numbers of the first few
 
     def __len__(self) -> int:
         return len(self._index)
@@ -79,6 +80,11 @@ class Examples:
         """The UTF-8 bytes of the text that the targets cover, for bits per byte."""
         return int(self._index["bytes"].sum())
 
+    def one_of_each_kind(self) -> list[int]:
+        """The position of the first example of each kind of row."""
+        found = (np.flatnonzero(np.isin(self._index["row"], rows)) for rows in self.kinds)
+        return [int(positions[0]) for positions in found if len(positions)]
+
     def split(self, fraction: float, seed: int) -> tuple[Examples, Examples]:
         """Training and validation parts: the end of running text, and a seeded choice of rows.
 
@@ -101,7 +107,7 @@ class Examples:
             return self
         digest = hashlib.sha256(self.fingerprint.encode() + np.packbits(mask).tobytes())
         part = Examples(self._tokens, self._index[mask], digest.hexdigest())
-        part.taught = self.taught
+        part.taught, part.kinds = self.taught, self.kinds
         return part
 
 

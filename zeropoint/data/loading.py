@@ -16,6 +16,7 @@ from zeropoint.text.tokenizer import Tokenizer
 
 _USUAL_COLUMNS = Columns()
 _BYTES_WORTH_A_NOTICE = 10_000_000
+_ROWS_OF_A_KIND = 20  # are remembered, as some may be held out
 
 
 def load_examples(
@@ -40,14 +41,15 @@ def load_examples(
     end_token_id = tokenizer.eos_token_id if end_token_id is None else end_token_id
     texts = TextEncoder(tokenizer, seq_len, end_token_id)
     answers = AnswerEncoder(tokenizer, seq_len, end_token_id)
-    examples = store(_tokenize(inputs, reports, columns, texts, answers))
+    kinds: dict[object, list[int]] = {}
+    examples = store(_tokenize(inputs, reports, columns, texts, answers, kinds))
     if examples is None:
         raise ZeroPointError(
             f"The data has nothing to learn from.\n{summary(reports)}\n"
             f"Check the data, or raise {option('seq_len')} if its prompts are too long."
         )
     notice(summary(reports))
-    examples.taught = answers.taught
+    examples.taught, examples.kinds = answers.taught, list(kinds.values())
     return examples
 
 
@@ -77,8 +79,12 @@ def _tokenize(
     columns: Columns,
     texts: TextEncoder,
     answers: AnswerEncoder,
+    kinds: dict[object, list[int]],
 ) -> Iterator[tuple[Example, int]]:
-    """Each example with the number of its row. Skipped rows take no number."""
+    """Each example with the number of its row. Skipped rows take no number.
+
+    `kinds` gains the numbers of the first rows of each kind.
+    """
     earlier_rows = 0
     for source, report in zip(inputs, reports, strict=True):
         for record in read_records(source, columns, report):
@@ -88,12 +94,15 @@ def _tokenize(
             else:
                 with located(report, record.place):
                     examples = iter(answers.examples(record, report))
-            row, targets_before = earlier_rows + report.rows, report.targets
+            row = earlier_rows + report.rows if is_row else RUNNING_TEXT
+            targets_before = report.targets
             for example in examples:
                 report.targets += example.target_count
-                yield example, row if is_row else RUNNING_TEXT
+                yield example, row
             if report.targets > targets_before:
                 report.rows += is_row
+                rows = kinds.setdefault(is_row if isinstance(record, Text) else record.kind(), [])
+                rows += [row] * (len(rows) < _ROWS_OF_A_KIND)
             elif isinstance(record, Text) and record.place:
                 report.count("skipped for having fewer than two tokens", record.place)
         earlier_rows += report.rows

@@ -17,6 +17,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.hub.layout import MOST_RANK
 from zeropoint.hub.source import Source
 from zeropoint.training.saving import read_state
 
@@ -35,9 +36,10 @@ def _check_flag(name: str, value: object) -> None:
 
 _count = functools.partial(checks.integer, most=2**31 - 1)
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "save_every", "lora"), _count),
+    **dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "save_every"), _count),
     **dict.fromkeys(("lr", "weight_decay"), checks.number),
     **dict.fromkeys(("merge", "recompute", "new_head", "dry_run"), _check_flag),
+    "lora": functools.partial(checks.integer, most=MOST_RANK),
     "seq_len": functools.partial(_count, least=2),
     "seed": functools.partial(checks.integer, least=0, most=2**63),
     "val_fraction": functools.partial(checks.number, below=1),

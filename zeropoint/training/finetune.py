@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import shlex
 import weakref
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ from zeropoint.base.settings import Settings
 from zeropoint.base.threads import thread_count
 from zeropoint.distributed.data_parallel import weight_checksum
 from zeropoint.hub.cards import read_card
+from zeropoint.hub.folders import check_config_is_a_models
 from zeropoint.hub.layout import STATE
 from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
@@ -66,8 +68,11 @@ class Task(Protocol):
     def read(self, config: TrainConfig) -> tuple[Rows, Rows | None]:
         """The rows to train on, and those to validate on."""
 
-    def show(self, count: int) -> list[str]:
-        """The first `count` training examples as text, with what is learned marked."""
+    def show(self, count: int, each_kind: bool = False) -> dict[int, str]:
+        """The first `count` training examples by position, as text with what is learned marked.
+
+        With `each_kind`, also the first of every other kind of row.
+        """
 
     def identity(self, config: TrainConfig) -> str:
         """A hash of what the run needs of the model and doesn't store in its checkpoints."""
@@ -78,7 +83,10 @@ class Task(Protocol):
     def footprint(self, config: TrainConfig) -> Footprint:
         """What the model will take in training, once `start` has made it ready."""
 
-    def start(self, config: TrainConfig, checkpoint: Source | None, out: Path | None) -> None:
+    def check(self, config: TrainConfig, out: Path | None) -> None:
+        """Raise if the model can't be trained with these settings, or saved in `out`."""
+
+    def start(self, config: TrainConfig, checkpoint: Source | None) -> None:
         """Make the model ready to train, with the weights of `checkpoint` if there is one."""
 
     def write(self, staging: Path, folder: Path) -> None:
@@ -140,18 +148,30 @@ def finetune(task: Task, given: TrainConfig, output: Output) -> list[Row]:
 
 
 def _dry_run(task: Task, given: TrainConfig, output: Output) -> None:
-    """Print some examples and the plan. A folder is read only for the settings to resume."""
-    savers = [StepCheckpoint(output.out, None, True)] if output.out and output.resume else []
+    """Print some examples and the plan. The output folder is checked, and not changed."""
+    savers = [] if output.out is None else [StepCheckpoint(output.out, None, output.overwrite)]
     with Run(task.model, savers, output.resume) as run, run.open(task.loaded_from, claim=False):
+        out = savers[0].folder.path if savers and run.ranks.rank == 0 else None
+        if out:
+            _check_writable(out)
         job = _Job(task, given, run)
+        task.check(job.config, out)
         if run.ranks.rank == 0:
-            print(f"The first examples, where {_MARKS}.")
-            for number, text in enumerate(task.show(_SHOWN_IN_A_DRY_RUN), start=1):
+            print(f"The first examples, and one of each other kind, where {_MARKS}.")
+            for position, text in task.show(_SHOWN_IN_A_DRY_RUN, each_kind=True).items():
                 print(
-                    f"\nExample {number} of {len(job.rows.lengths):,}:\n{printable(text)}",
+                    f"\nExample {position + 1:,} of {len(job.rows.lengths):,}:\n{printable(text)}",
                     flush=True,
                 )
         notice(f"A dry run: nothing was trained or written. It would train {job.plan()}")
+
+
+def _check_writable(folder: Path) -> None:
+    """Raise what claiming `folder` would, without making or locking it."""
+    nearest = next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ZeroPointError(f"Can't write in {folder}: {nearest} is not a writable folder.")
+    check_config_is_a_models(folder)
 
 
 class _Job:
@@ -263,7 +283,8 @@ class _Job:
         """Make the model and the loop ready. The checkpoint is not read after this."""
         task, run, settings = self.task, self.run, self.settings
         is_rank_0 = run.ranks.rank == 0
-        task.start(self.config, run.resumed, saver.folder.path if saver and is_rank_0 else None)
+        task.check(self.config, saver.folder.path if saver and is_rank_0 else None)
+        task.start(self.config, run.resumed)
         _latest_runs[task.model] = self.base_weights, self.inputs
         parameters = task.model.parameters()
         trained = [parameter for parameter in parameters if parameter.requires_grad]
