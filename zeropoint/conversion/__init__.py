@@ -1,6 +1,7 @@
 """Turning a pretrained Llama into a slot model. docs/slots.md describes the method.
 
-texts (calibration sequences) -> observer (what the original attends to) -> fitting -> assembly
+texts (calibration sequences) -> observer (what the original attends to) -> fitting and budgets ->
+assembly. run joins them, and progress lets it resume.
 """
 
 from zeropoint.conversion.assembly import assemble, save_parameters, with_settings

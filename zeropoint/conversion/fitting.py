@@ -1,6 +1,5 @@
 """Fitting one layer's slots to what the original did: the metric, the gate, then the read terms."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.conversion.observer import Observation
 from zeropoint.functional.slots import slot_attention
 from zeropoint.kernels.numpy.slot_attention import GATE_BOUND
+from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.slots import Slots
 from zeropoint.nn import Module
 from zeropoint.training.batches import RowBatches
@@ -20,15 +20,41 @@ from zeropoint.training.workers import LossOutput, Objective
 _VALUE_SHARE = 0.2  # the variance of values in the metric, where that of keys is 1
 _GATE_STEPS, _GATE_BATCH, _GATE_RATE = 400, 512, 3e-3
 _TERM_STEPS, _TERM_RATE = 32, 0.15
-_TERM_SLOTS = 128  # With more, merges are too few to learn from. The terms carry over.
 
 
-def fit_layer(mixer: Slots, seen: Sequence[Observation], o_proj: np.ndarray, seed: int) -> None:
-    """Set every parameter of `mixer`. `o_proj` is the matrix that its result goes through."""
+def fit_write(mixer: Slots, seen: Sequence[Observation], seed: int) -> None:
+    """Set the metric and the gate of `mixer`, which decide what is merged."""
     mixer.metric.data = _metric(mixer, seen)
     mixer.gate_weight.data, mixer.gate_bias.data = _gate(mixer, seen, seed)
-    terms = _terms(mixer, seen, o_proj, seed)
-    mixer.count_bias.data, mixer.spread_bias.data, mixer.spread_scale.data = terms
+
+
+def fit_read(
+    mixer: Slots, seen: Sequence[Observation], layout: Layout, o_proj: np.ndarray, seed: int
+) -> None:
+    """Set the read terms that, with the slots of `layout`, best give the original's output.
+
+    `o_proj` is the matrix that the mixer's result goes through.
+    """
+    fitted, half = Module(), len(seen[0].x) // 2
+    moves = fitted.add_weight("moves", (3, mixer.kv_heads), "zeros")
+
+    def terms() -> list[Tensor]:
+        # Adam moves each number about as far, so each term gets a stride that suits it.
+        return [1 + moves[0], 4 * moves[1], 0.3 * moves[2]]
+
+    def objective(rows: np.ndarray) -> LossOutput:
+        one = seen[rows[0]]
+        gates = mixer.gates(Tensor(one.x[None])).detach()
+        result = slot_attention(Tensor(one.qkv), gates, terms(), mixer.metric.data, layout)
+        error = F.linear((result - one.result)[:, half:], Tensor(o_proj))
+        # The logarithm makes the steps independent of the layer's scale.
+        return LossOutput(((error * error).mean() + 1e-20).log(), 1)
+
+    batches = RowBatches(np.ones(len(seen), np.int64), 1, seed, 1)
+    _minimize(fitted, objective, batches, _TERM_STEPS, _TERM_RATE)
+    mixer.count_bias.data, mixer.spread_bias.data, mixer.spread_scale.data = (
+        term.data for term in terms()
+    )
 
 
 def _metric(mixer: Slots, seen: Sequence[Observation]) -> np.ndarray:
@@ -65,36 +91,11 @@ def _gate(mixer: Slots, seen: Sequence[Observation], seed: int) -> tuple[np.ndar
         return LossOutput((log_mass.exp() - demand[rows] * log_mass).sum(), len(rows))
 
     batches = RowBatches(np.ones(len(x), np.int64), _GATE_BATCH, seed, _GATE_BATCH)
-    _minimise(fitted, objective, batches, _GATE_STEPS, _GATE_RATE)
+    _minimize(fitted, objective, batches, _GATE_STEPS, _GATE_RATE)
     return weight.data / scale, bias.data - weight.data @ (centre / scale)
 
 
-def _terms(
-    mixer: Slots, seen: Sequence[Observation], o_proj: np.ndarray, seed: int
-) -> list[np.ndarray]:
-    """The terms that bring the layer's output closest to the original's."""
-    layout = dataclasses.replace(mixer.layout, num_slots=min(mixer.layout.num_slots, _TERM_SLOTS))
-    fitted, half = Module(), len(seen[0].x) // 2
-    moves = fitted.add_weight("moves", (3, mixer.kv_heads), "zeros")
-
-    def terms() -> list[Tensor]:
-        # Adam moves each number about as far, so each term gets a stride that suits it.
-        return [1 + moves[0], 4 * moves[1], 0.3 * moves[2]]
-
-    def objective(rows: np.ndarray) -> LossOutput:
-        one = seen[rows[0]]
-        gates = mixer.gates(Tensor(one.x[None])).detach()
-        result = slot_attention(Tensor(one.qkv), gates, terms(), mixer.metric.data, layout)
-        error = F.linear((result - one.result)[:, half:], Tensor(o_proj))
-        # The logarithm makes the steps independent of the layer's scale.
-        return LossOutput(((error * error).mean() + 1e-20).log(), 1)
-
-    batches = RowBatches(np.ones(len(seen), np.int64), 1, seed, 1)
-    _minimise(fitted, objective, batches, _TERM_STEPS, _TERM_RATE)
-    return [term.data for term in terms()]
-
-
-def _minimise(
+def _minimize(
     fitted: Module, objective: Objective, batches: RowBatches, steps: int, rate: float
 ) -> None:
     optimizer = optim.AdamW(fitted.parameters(), betas=(0.85, 0.99))

@@ -1,6 +1,6 @@
-"""Calibration sequences: the user's text, with codes planted in it that come up again later.
+"""Calibration sequences: the user's text, with codes and facts planted that come up again later.
 
-Ordinary text seldom asks for an exact string from far back, so gates fitted on it alone blur them.
+Ordinary text seldom asks for exact words from far back, so gates fitted on it alone blur them.
 """
 
 import string
@@ -12,12 +12,20 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.data import Examples
 from zeropoint.text.tokenizer import Tokenizer
 
-_TOKENS_PER_CODE = 400
-_WORDINGS = (
+_TOKENS_PER_PAIR = 400  # for each planted code and fact
+_CODES = (
     " The {0} {1} code is {code}.",
     " {0} {1}: {code}\n",
     " Note that {0} has the {1} ID {code}.",
     " We filed {0} under {1} {code}.",
+)
+_FACTS = (
+    " {name} once traded the {0} for some {word}.",
+    " In {name}, a {0} {1} goes by the term {word}.",
+    " What {name} disliked about the {0} was its {word}.",
+    " The {0} near the {1} turned out to be {word}.",
+    " Asked about the {0}, they answered with {word}.",
+    " Every {0} there ends with {word}, says {name}.",
 )
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
@@ -45,7 +53,12 @@ def cut(examples: Examples, length: int, most: int, rng: np.random.Generator) ->
     return np.array(stretches, np.int64)
 
 
-def plant_codes(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> Sequence:
+def read_twice(ids: np.ndarray) -> Sequence:
+    """The first half of `ids`, and then that half again."""
+    return Sequence(np.resize(ids[: len(ids) // 2], len(ids)), np.zeros(len(ids), bool))
+
+
+def plant(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> Sequence:
     """`ids` at the same length, with a few sentences that each come twice, far apart."""
     length = len(ids)
     words = [word for word in tokenizer.decode(ids.tolist()).split() if word.isalpha()]
@@ -53,8 +66,10 @@ def plant_codes(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator)
     places: list[int] = []
     planted: list[int] = []
     recalls: list[bool] = []
-    for _ in range(length // _TOKENS_PER_CODE):
-        text = rng.choice(_WORDINGS).format(*rng.choice(words, 2), code=_code(rng))
+    for wordings in (_CODES, _FACTS) * (length // _TOKENS_PER_PAIR):
+        text = rng.choice(wordings).format(
+            *rng.choice(words, 2), code=_code(rng), name=_name(rng), word=_word(tokenizer, rng)
+        )
         sentence = tokenizer.encoding(text, add_special_tokens=False).ids
         first = int(rng.integers(length // 100, length * 5 // 8))
         second = int(rng.integers(first + length // 7, length * 7 // 8))
@@ -66,10 +81,22 @@ def plant_codes(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator)
     return Sequence(np.insert(ids, at, planted)[:length], marks[:length])
 
 
+def _word(tokenizer: Tokenizer, rng: np.random.Generator) -> str:
+    """A word of the vocabulary, which the text around it gives no hint of."""
+    drawn = (
+        tokenizer.decode([i]).strip() for i in rng.integers(tokenizer.vocab_size, size=32).tolist()
+    )
+    return next((word for word in drawn if len(word) > 3 and word.isalpha()), _name(rng))
+
+
+def _name(rng: np.random.Generator) -> str:
+    return "".join(rng.choice(_SYLLABLES, 3)).title()
+
+
 def _code(rng: np.random.Generator) -> str:
     """A number, a mix of capitals and digits, or a made-up name."""
     kind = rng.choice(["number", "number", "mix", "name"])
     if kind == "name":
-        return "".join(rng.choice(_SYLLABLES, 3)).title()
+        return _name(rng)
     symbols = string.digits + string.ascii_uppercase * int(kind == "mix")
     return "".join(rng.choice(list(symbols), rng.integers(4, 9)))

@@ -77,9 +77,6 @@ def checked_path(path: str | PathLike[str]) -> Path:
     return expanded
 
 
-home_expanded = checked_path
-
-
 def _exists(path: str | Path) -> bool:
     """Unlike `Path.exists`, this raises for a path that can't be looked up."""
     try:

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from tests.hub.samples import snapshot
 from zeropoint import Tensor, ZeroPoint, ZeroPointError, conversion
 from zeropoint.cli.commands import zeropoint
-from zeropoint.conversion import texts
-from zeropoint.conversion.fitting import fit_layer
-from zeropoint.conversion.observer import Observer
+from zeropoint.conversion import budgets, progress, texts
+from zeropoint.conversion.fitting import fit_read, fit_write
+from zeropoint.conversion.observer import Notes, Observer
 from zeropoint.data import load_examples
 from zeropoint.kernels.numpy.slots import Layout
 from zeropoint.models.architectures import gpt2, llama
 from zeropoint.models.slots import Slots
 from zeropoint.text.new_tokenizer import train_tokenizer
+from zeropoint.training.run_folder import RunFolder
 
 TEXT = Path(json.decoder.__file__).read_text(encoding="utf-8")
 PLAN = conversion.Plan(slots=16, block=8, sequences=4, seq_len=128)
@@ -56,35 +58,135 @@ def test_the_weights_stay_and_slots_beat_a_window(tokenizer, model_type):
     state = model.state_dict()
     for name, values in weights.items():
         np.testing.assert_array_equal(state[name], values)
-    np.testing.assert_allclose(model(ids).data[:, :32], expected[:, :32], atol=1e-4)
+    # Nothing is merged before the smallest head, of at least a block of slots, is full.
+    np.testing.assert_allclose(model(ids).data[:, :24], expected[:, :24], atol=1e-4)
 
     window = conversion.equal_window(model)
     errors = [np.mean((arm(ids).data - expected) ** 2) for arm in (model, window)]
     assert errors[0] < errors[1]
 
 
-def test_a_layer_learns_to_keep_the_tokens_that_are_looked_up():
-    """One token in 16 is marked in x, and every query asks for one of the marked so far."""
-    rng, time, head_dim = np.random.default_rng(0), 256, 16
-    layout = Layout(24, 8, 1, horizon=4096, frequencies=np.ones(head_dim // 2))
-    observer = Observer(1, head_dim, layout, np.zeros((9, time), bool))
+LAYOUT = Layout(24, 8, 1, horizon=4096, frequencies=np.ones(8))
+
+
+def look_ups(strides, o_proj):
+    """Observations of heads that each ask for one of every `stride` tokens, which x marks."""
+    rng, time, heads, seen = np.random.default_rng(0), 256, len(strides), []
     for _ in range(9):
-        x, qkv = (rng.standard_normal((1, time, *s), np.float32) for s in [(8,), (3, head_dim)])
-        x[0, :, 0] = marked = np.arange(time) % 16 == 1
-        wanted = 16 * (rng.random(time) * marked.cumsum()).astype(int) + 1
-        qkv[0, :, 0] = 4 * qkv[0, wanted, 1]
-        observer(Tensor(qkv), Tensor(x), None, None)
-    *seen, held_out = observer.observations
+        x, qkv = (rng.standard_normal((1, time, *s), np.float32) for s in [(8,), (3 * heads, 16)])
+        for head, stride in enumerate(strides):
+            x[0, :, head] = marked = np.arange(time) % stride == 1
+            wanted = stride * (rng.random(time) * marked.cumsum()).astype(int) + 1
+            qkv[0, :, head] = 4 * qkv[0, wanted, heads + head]
+        notes = Notes(np.zeros(time, bool), np.ones(time, np.float32))
+        Observer(heads, 16, LAYOUT, o_proj)(Tensor(qkv), Tensor(x), None, notes)
+        seen.append(notes.observation)
+    return seen
+
+
+def test_a_layer_learns_to_keep_the_tokens_that_are_looked_up():
+    *seen, held_out = look_ups([16], o_proj := np.eye(16, dtype=np.float32))
 
     def error():
         result = mixer(Tensor(held_out.qkv), Tensor(held_out.x[None]), None, None)
         return np.mean((result.data - held_out.result) ** 2)
 
-    mixer = Slots(8, 1, head_dim, layout, gated=True)
+    mixer = Slots(8, 1, 16, LAYOUT, gated=True)
     before = error()
-    fit_layer(mixer, seen, np.eye(head_dim, dtype=np.float32), seed=0)
+    fit_write(mixer, seen, seed=0)
+    fit_read(mixer, seen, LAYOUT, o_proj, seed=0)
     assert error() < before / 2
     assert mixer.gate_weight.data[0, 0] > 5 * np.abs(mixer.gate_weight.data[0, 1:]).max()
+
+
+def test_slots_go_to_the_head_that_looks_up_many_tokens_and_is_heard():
+    """The third head looks up as many as the first, but the output all but ignores it."""
+    o_proj = np.diag(np.repeat([1, 1, 0.001], 16)).astype(np.float32)
+    seen = look_ups([4, 32, 4], o_proj)
+    [[many, few, unheard]] = budgets.allocate(budgets.worth_curves(seen, seen, LAYOUT)[None], 32, 1)
+    assert many + few + unheard == 96
+    assert many > 4 * few and unheard == 12
+
+
+def test_no_head_gets_more_slots_than_the_text_aimed_at_has_tokens():
+    curves = np.linspace(2, 1, 128) * np.array([1000] + [1] * 99).reshape(50, 2, 1)
+    table = np.array(budgets.allocate(curves, 512, 4))
+    assert table.mean() == 512 and 7800 < table[0, 0] <= 8192
+
+
+@pytest.mark.parametrize("even", [False, True])
+def test_budgets_are_fitted_unless_even_is_asked_for(run, even):
+    run("--out", "small", "--parameters-only", *["--even"] * even)
+    assert json.loads(Path("small/recipe.json").read_text())["zeropoint_format"] == 2 - even
+    model = conversion.assemble("small")
+    for mean in 16, 40:
+        resized = conversion.with_settings(model, num_slots=mean)
+        layouts = [layer.self_attn.mixer.layout for layer in resized.model.layers]
+        slots = np.array([layout.slots_by_head(2) for layout in layouts])
+        assert slots.mean() == mean and (slots == mean).all() == even
+    assert ("slot_budgets" in model.config) != even
+    assert "slot_budgets" not in conversion.equal_window(model).config
+
+
+def stop_after(steps, run, monkeypatch):
+    """Run the command into `out` until it has stored this many steps. Return all that it stores."""
+    advance, stored = progress.Progress.advance, []
+
+    def stopping(self, arrays):
+        advance(self, arrays)
+        stored.append(self.steps)
+        if self.steps == steps:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress.Progress, "advance", stopping)
+    assert run("--out", "out").exit_code
+    return stored
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+def test_a_stopped_conversion_resumes_with_the_same_result(run, monkeypatch, steps):
+    whole = run("--out", "whole")
+    stored = stop_after(steps, run, monkeypatch)
+    assert run("--out", "out").stdout == whole.stdout
+    assert stored == [1, 2, 3, 4]
+    assert snapshot(Path("out")) == snapshot(Path("whole"))
+    assert not Path("out", progress.FOLDER).exists()
+
+
+def test_unfinished_work_on_other_inputs_is_kept_or_replaced_as_asked(run, monkeypatch, tokenizer):
+    stored = stop_after(1, run, monkeypatch)
+    before = snapshot(Path("out"))
+    assert "differ: seed" in run("--out", "out", "--seed", "1").stderr
+    Path("text.txt").write_text(TEXT[1:], encoding="utf-8")
+    make(tokenizer, seed=1).save_pretrained("base")
+    assert "differ: model, data" in run("--out", "out").stderr
+    assert snapshot(Path("out")) == before
+    run("--out", "out", "--overwrite")
+    assert stored == [1, 1]
+    Path("out", progress.FOLDER, "progress.safetensors").write_bytes(b"cut")
+    assert "truncated or damaged" in run("--out", "out").stderr
+
+
+def test_a_folder_that_is_in_use_or_holds_another_config_is_refused(run):
+    with RunFolder("out").claimed():
+        assert "Another run is writing" in run("--out", "out").stderr
+    Path("project").mkdir()
+    Path("project/config.json").write_text('{"mine": true}')
+    refused = run("--out", "project", "--overwrite")
+    assert "is not a model's" in refused.stderr and "Fitting" not in refused.stderr
+
+
+def test_an_adapter_is_converted_on_the_base_that_is_given(run):
+    tuned = ZeroPoint.from_pretrained("base")
+    tuned.finetune([TEXT[:200]], lora=2, steps=1, out="adapter")
+    Path("base").rename("moved")
+    Path("adapter").rename("base")
+    result = run("--out", "out", "--base", "moved")
+    assert result.exit_code == 0, result.output
+    ids = [[5, 6, 7]]
+    np.testing.assert_allclose(
+        ZeroPoint.from_pretrained("out")(ids).data, tuned(ids).data, atol=1e-4
+    )
 
 
 def test_the_command_writes_a_model_that_its_parameters_rebuild(run):
@@ -142,7 +244,7 @@ def test_stretches_cover_short_rows_without_overlap(tokenizer):
 
 def test_each_recalled_sentence_stands_far_earlier(tokenizer):
     ids = np.array(tokenizer.encode(TEXT)[:2048])
-    planted, recalls = texts.plant_codes(ids, tokenizer, np.random.default_rng(0))
+    planted, recalls = texts.plant(ids, tokenizer, np.random.default_rng(0))
     edges = np.flatnonzero(np.diff(recalls, append=False)).reshape(-1, 2) + 1
     assert len(planted) == 2048
     assert len(edges) >= 3
