@@ -15,7 +15,7 @@ from benchmarks.harness import peak_bytes
 from zeropoint import ZeroPoint, conversion, no_grad, optim
 from zeropoint import functional as F
 from zeropoint.audit import converted
-from zeropoint.audit.passkeys import read
+from zeropoint.audit.haystacks import read
 from zeropoint.models.cache import Cache
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop

@@ -13,13 +13,19 @@ from zeropoint.models.architectures import llama
 
 CONFIG = plan.FULL.recall.config | {"hidden_size": 32, "num_attention_heads": 1}
 CONFIG |= {"num_hidden_layers": 1, "num_slots": 8, "block_size": 4}
+BUDGETS = [[5, 14], [6, 7]]
 TRAINING = plan.Training(CONFIG, 48, 4, 12, rates=(1e-5, 1e-2, 10.0), scored=10)
 TINY = plan.Plan(
     language=dataclasses.replace(TRAINING, config=CONFIG | {"vocab_size": 260}),
     recall=plan.RecallTraining(
         **vars(TRAINING) | {"length": 104}, counts=(4, 16), stretch=64, gap=24, questions=8
     ),
-    converted=plan.Converted((24, 32), 160, 3, ((400, 2),), (32, 64), 2),
+    converted=plan.Converted(
+        (plan.Reading(384, (24,), 1, 1, even_slots=True),),
+        plan.Stream(1024, 4, ({"num_slots": 24}, {"num_slots": 24, "slot_decay": 0})),
+        timed_lengths=(8, 16),
+        timed_turns=3,
+    ),
 )
 
 
@@ -34,8 +40,10 @@ def documents():
 def slot_model(documents, tmp_path_factory):
     tokenizer = train_tokenizer(documents, "bpe", 260)
     config = llama.EXAMPLE | {"model_type": "llama", "vocab_size": 260, "initializer_range": 0.2}
-    base = ZeroPoint.from_config(config | {"head_dim": 64}, tokenizer=tokenizer)
-    model = conversion.with_settings(base, **slot_settings(base, 8, 4))
+    base = ZeroPoint.from_config(
+        config | {"head_dim": 64, "max_position_embeddings": 512}, tokenizer=tokenizer
+    )
+    model = conversion.with_settings(base, **slot_settings(base, 8, 4), slot_budgets=BUDGETS)
     for parameter in fitted_parameters(model).values():
         parameter.data = np.full(parameter.shape, 0.1, np.float32)
     model.save_pretrained(folder := tmp_path_factory.mktemp("converted"))
@@ -65,7 +73,7 @@ def original(documents, slot_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("comparison")
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch, folder)
-        audit.compare(folder, documents, converted=slot_model, prose=documents[:5])
+        audit.compare(folder, documents, converted=slot_model, prose=documents[5:])
     return folder
 
 

@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from zeropoint import ZeroPoint, ZeroPointError, audit
-from zeropoint.audit import passkeys, studies
-from zeropoint.audit.checks import checklist
+from zeropoint.audit import studies
+from zeropoint.audit.report import checklist, verdicts
 from zeropoint.audit.results import Results
 from zeropoint.audit.training import token_losses
-from zeropoint.audit.verdicts import interval, student_quantile, verdicts
+from zeropoint.audit.verdicts import interval, ratio_interval, student_quantile
 from zeropoint.cli.commands import zeropoint
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +43,7 @@ def test_a_stopped_comparison_ends_like_an_unbroken_one(
     assert len(calls) == 1 + 2 * 2 * 6
 
     def without_times(folder):
-        runs = [run for run in Results.read(folder).runs() if run["arm"] in ("slots", "window")]
+        runs = [x for x in Results.read(folder).runs() if x.get("arm") in ("slots", "window")]
         return [run | {"cpu_seconds": 0, "software": 0} for run in runs]
 
     assert without_times(tmp_path / "out") == without_times(original)
@@ -124,7 +124,7 @@ def test_a_verdict_follows_its_interval(original, extra, word):
     )
     for own, other, more in zip(slots, window, extra, strict=True):
         other["test"]["bits_per_byte"] = own["test"]["bits_per_byte"] + more
-    found = verdicts(results, checklist(results))
+    found = verdicts(results)
     assert [v.word for v in found if (v.measure, v.other) == ("Bits per byte", "window")] == [word]
 
 
@@ -133,30 +133,16 @@ def test_intervals_match_students_table():
     half = 4.303 / math.sqrt(3)
     assert interval([1, 2, 3]) == pytest.approx((2, 2 - half, 2 + half))
     assert interval([1]) == (1, -math.inf, math.inf)
+    assert ratio_interval(np.array([1, 2, 3]), np.full(3, 4)) == pytest.approx(
+        (0.5, 0.5 - half / 4, 0.5 + half / 4)
+    )
+    assert ratio_interval(np.array([1, 2, 3]), np.array([2, 4, 6])) == (0.5, 0.5, 0.5)
 
 
 def test_token_losses_are_the_models_scores(slot_model, documents):
     model = ZeroPoint.from_pretrained(slot_model)
     ids = np.array([model.tokenizer.encode(documents[0])])
     np.testing.assert_allclose(token_losses(model, ids)[0], -model.score(documents[0]), atol=1e-3)
-
-
-def test_a_passkey_is_where_it_is_said_to_be_and_counts_when_decoded(slot_model, documents):
-    model = ZeroPoint.from_pretrained(slot_model)
-    tokenizer = model.tokenizer
-    text = np.array([tokenizer.encode(documents[0])[:600]])
-    haystack = passkeys.hide(text, tokenizer, nearest=100)[0]
-    for _, answer, distance in haystack.questions:
-        key = tokenizer.decode(answer)
-        assert re.fullmatch(r"\d{5}", key) and distance >= 100
-        assert key in tokenizer.decode(haystack.ids[-distance - 60 : -distance])
-        assert key not in tokenizer.decode(haystack.ids[-distance:])
-
-    words, greedy = haystack.questions[1].words, []
-    for _ in range(3):
-        greedy.append(int(model([haystack.ids + words + greedy]).data[0, -1].argmax()))
-    haystack.questions[1] = passkeys.Question(words, greedy, 0)
-    assert passkeys.recalled(model, haystack) == [False, True, False, False]
 
 
 def test_the_manuals_own_arm_passes_the_audit(finished, documents, monkeypatch):

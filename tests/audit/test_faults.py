@@ -8,10 +8,9 @@ import pytest
 
 from zeropoint import audit
 from zeropoint.audit import arms, plan, studies
-from zeropoint.audit.checks import checklist
 from zeropoint.audit.corpus import Corpus
+from zeropoint.audit.report import checklist, verdicts
 from zeropoint.audit.results import Results
-from zeropoint.audit.verdicts import verdicts
 
 
 def failures(results, study="language"):
@@ -19,7 +18,7 @@ def failures(results, study="language"):
 
 
 def withheld(results, study="language"):
-    found = [v for v in verdicts(results, checklist(results)) if v.study == study]
+    found = [v for v in verdicts(results) if v.study == study]
     assert found
     return {(v.arm, v.other) for v in found if v.word == "withheld"}
 
@@ -105,7 +104,7 @@ def test_an_arm_with_other_positions(finished, documents):
 
 def test_a_missing_run_of_the_converted_model(original):
     results = Results.read(original)
-    results.values["runs"].remove(results.runs(purpose="passkeys")[0])
+    results.values["runs"].remove(results.runs(purpose="reading")[0])
     assert "Every arm was run" in failures(results, "converted")
 
 
@@ -142,8 +141,6 @@ EDITS = {
     "Pairs are scattered": lambda r: r.facts("recall").update(share_by_quarter=[1, 0, 0, 0]),
     "Pairs lie beyond": lambda r: r.facts("recall").update(least_distance=5),
     "Their number is swept": lambda r: r.plan["recall"].update(counts=[2, 4]),
-    "Each window has": lambda r: r.runs(purpose="perplexity")[-1].update(state_bytes=1),
-    "Passkeys lie beyond": lambda r: r.facts("converted").update(least_novelty=0.1),
 }
 
 
@@ -153,3 +150,42 @@ def test_every_other_item_can_fail(original, item):
     EDITS[item](results)
     failed = [check.item for check in checklist(results) if not check.passed]
     assert any(name.startswith(item) for name in failed), failed
+
+
+def arm(results, name, purpose="reading"):
+    return results.runs(purpose=purpose)[0]["arms"][name]
+
+
+def text(results, index=0):
+    return results.facts("converted")["texts"][index]
+
+
+def budgets(results):
+    return results.facts("converted")["budgets"]
+
+
+CONVERTED_EDITS = [
+    ("One version", lambda r: r.runs(purpose="stream")[0]["software"].update(commit="other")),
+    ("The same targets", lambda r: arm(r, "24 slots").update(targets="other")),
+    ("Speeds are", lambda r: r.values["runs"].remove(r.runs(purpose="timing")[0])),
+    ("Each rival has", lambda r: arm(r, "uneven window for 24").update(state_bytes=1)),
+    ("Each rival has", lambda r: arm(r, "24 slots").update(state_bytes=10**6)),
+    ("A window has", lambda r: budgets(r)["uneven window for 24"].reverse()),
+    ("The context is", lambda r: r.facts("converted")["config"].update(block_size=64)),
+    ("Answers lie beyond", lambda r: text(r).update(novelty=0.1)),
+    ("Answers lie beyond", lambda r: text(r)["distances"].update(quotes=[5])),
+    ("Codes and facts can't", lambda r: arm(r, "even window for 24").update(facts=[1])),
+    ("The wordings are", lambda r: r.plan["converted"].update(wordings="validation")),
+    ("Each text is from", lambda r: text(r).update(is_joined=True)),
+    ("The stream is longer", lambda r: r.facts("converted").update(context=1024)),
+    ("The stream is longer", lambda r: text(r, -1)["distances"].update(facts=[1, 2, 3, 4])),
+    ("The state stays flat", lambda r: arm(r, "24 slots", "stream").update(empty_state_bytes=0)),
+    ("Equal to full", lambda r: r.runs(arm="uneven window for 24")[0].update(gap_before_merge=1)),
+]
+
+
+@pytest.mark.parametrize("item, edit", CONVERTED_EDITS)
+def test_every_item_of_the_converted_study_can_fail(original, item, edit):
+    results = Results.read(original)
+    edit(results)
+    assert any(name.startswith(item) for name in failures(results, "converted"))

@@ -1,7 +1,7 @@
 """The audited comparison of memory slots with a Transformer. docs/comparison.md has the method.
 
-plan, arms -> studies (language, recall) and converted -> results
-results -> checks -> verdicts -> tables -> report
+plan, arms -> studies (language, recall) and converted (haystacks, wordings) -> results
+results -> checks -> verdicts -> tables -> converted_report (or passkey_report) -> report
 """
 
 from zeropoint.audit.arms import Arm

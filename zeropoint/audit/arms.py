@@ -12,7 +12,7 @@ from zeropoint.api.language_model import ZeroPoint
 from zeropoint.audit.corpus import digest
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.conversion import equal_window, with_settings
-from zeropoint.kernels.numpy.slots import Layout
+from zeropoint.kernels.numpy.slots import ALL_PAIRS_UP_TO, Layout
 from zeropoint.models.attention import Mixer, SoftmaxAttention
 from zeropoint.models.slots import Shifted, Slots, Window
 from zeropoint.nn import Module, seeded
@@ -95,7 +95,7 @@ def mixers(model: ZeroPoint) -> list[Mixer]:
 
 
 def entries(config: Mapping[str, Any]) -> int:
-    """The entries in a head's cache: the slots, and the two blocks of the window."""
+    """The entries in a head's cache, on average: the slots, and the two blocks of the window."""
     return int(config["num_slots"] + 2 * config["block_size"])
 
 
@@ -115,6 +115,12 @@ def state_bytes(model: ZeroPoint, length: int) -> int:
     return cache.nbytes
 
 
+def budgets(model: ZeroPoint) -> list[int]:
+    """The slots of each key/value head, layer after layer. Full attention has none."""
+    fixed = [mixer for mixer in mixers(model) if isinstance(mixer, Slots | Window)]
+    return [slots for mixer in fixed for slots in mixer.layout.slots_by_head(mixer.kv_heads)]
+
+
 def flops(model: ZeroPoint, length: int) -> int | None:
     """The matmul FLOPs of a forward pass, per token. None for an unknown mixer."""
     attention, mixer = model.model.layers[0].self_attn, mixers(model)[0]
@@ -122,9 +128,12 @@ def flops(model: ZeroPoint, length: int) -> int | None:
         read, routing = (length + 1) / 2, 0.0
     elif type(mixer) in (Slots, Window):
         layout: Layout = cast(Slots, mixer).layout
-        read = float(np.mean([layout.held(position) + 1 for position in range(length)]))
-        writes = sum(map(layout.writes_at, range(entries(model.config), length))) * layout.merges
-        routing = writes * (layout.num_slots + layout.block_size) ** 2 / length
+        block, positions = layout.block_size, np.arange(length)
+        slots = np.array(budgets(model))[:, None]
+        read = np.minimum(positions, slots + block + positions % block).mean() + 1
+        merges = layout.merges & (positions % block == 0) & (positions >= slots + 2 * block)
+        is_linear = bool(layout.budgets) & (slots > ALL_PAIRS_UP_TO)
+        routing = np.mean(merges * np.where(is_linear, block * slots, (slots + block) ** 2))
     else:
         return None
     mixing = 4 * attention.head_dim * (attention.heads * read + attention.kv_heads * routing)

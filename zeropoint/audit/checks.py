@@ -1,11 +1,11 @@
-"""The checklist. Every item is computed from results.json alone."""
+"""Checks, and those of the two studies of new models. Each follows from results.json alone."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from zeropoint.audit import arms, converted
+from zeropoint.audit import arms
 from zeropoint.audit.corpus import OVERLAP_WORDS
 from zeropoint.audit.results import Results, Run
 from zeropoint.audit.studies import best_rate
@@ -42,37 +42,35 @@ class Check:
 
 
 Item = tuple[str, bool, str] | tuple[str, bool, str, Sequence[str]]
+Part = Callable[[Results, str], Iterator[Item]]
 
 
-def checklist(results: Results) -> list[Check]:
-    """The checks of each study that has begun."""
-    groups: dict[str, Sequence[Callable[[Results, str], Iterator[Item]]]] = {
-        "language": (_fairness, _tuning, _splits, _probes, _positions),
-        "recall": (_fairness, _tuning, _probes, _pairs),
-        converted.NAME: (_conversion, _probes),
-    }
+def of_study(results: Results, study: str, *parts: Part) -> list[Check]:
+    """The items of these parts, if the study has begun."""
+    begun = parts if results.facts(study) else ()
+    return [Check(study, *item) for part in begun for item in part(results, study)]
+
+
+def of_trained(results: Results) -> list[Check]:
     return [
-        Check(study, *item)
-        for study, parts in groups.items()
-        if results.facts(study)
-        for part in parts
-        for item in part(results, study)
+        *of_study(results, "language", _fairness, _tuning, _splits, probed, _positions),
+        *of_study(results, "recall", _fairness, _tuning, probed, _pairs),
     ]
 
 
-def _each_arm(item: str, faulty: Iterable[str], evidence: str) -> Item:
+def each_arm(item: str, faulty: Iterable[str], evidence: str) -> Item:
     """An item that each arm passes or fails by itself."""
     names = list(dict.fromkeys(faulty))
     return item, not names, evidence + f"; failed by {'; '.join(names)}" * bool(names), names
 
 
-def _agree(runs: Iterable[Run], value: Callable[[Run], Any], group: str = "study") -> bool:
+def agree(runs: Iterable[Run], value: Callable[[Run], Any], group: str = "study") -> bool:
     """Whether there are runs, and those with the same `group` have the same value."""
     pairs = {(run[group], repr(value(run))) for run in runs}
     return 0 < len(pairs) == len(dict(pairs))
 
 
-def _same_state(window: int, slots: int) -> bool:
+def same_state(window: int, slots: int) -> bool:
     return 0 < slots <= window <= slots * (1 + MOST_SPARE_STATE)
 
 
@@ -80,12 +78,12 @@ def _fairness(results: Results, study: str) -> Iterator[Item]:
     finals = results.good(study=study, purpose="final")
     runs, by_arm = results.good(study=study, purpose="tune") + finals, {r["arm"]: r for r in finals}
     missing = [name for name in results.values["arms"] if name not in by_arm]
-    yield _each_arm("Every arm was run", missing, f"{len(by_arm)} arms have results")
+    yield each_arm("Every arm was run", missing, f"{len(by_arm)} arms have results")
     window, slots = (by_arm.get(n, {}).get("state_bytes", 0) for n in (arms.WINDOW, arms.SLOTS))
     evidence = f"{window:,} and {slots:,} bytes"
     yield (
         "The window has the slots' state bytes",
-        _same_state(window, slots),
+        same_state(window, slots),
         evidence,
         [arms.WINDOW],
     )
@@ -96,25 +94,25 @@ def _fairness(results: Results, study: str) -> Iterator[Item]:
         return [run["arm"] for run in runs if run[key] != usual.get(run["seed"], run)[key]]
 
     evidence = "hashes of the settings, the first weights and the data, seed by seed"
-    yield _each_arm("One backbone, tokenizer and data", unlike_slots("hashes"), evidence)
+    yield each_arm("One backbone, tokenizer and data", unlike_slots("hashes"), evidence)
     evidence = "a hash of every batch read, seed by seed"
-    yield _each_arm("One batch order", unlike_slots("batch_order"), evidence)
-    tokens = _range([run["tokens"] for run in runs], ",")
-    yield _each_arm("One token budget", unlike_slots("tokens"), f"{tokens} tokens a run")
+    yield each_arm("One batch order", unlike_slots("batch_order"), evidence)
+    tokens = extremes([run["tokens"] for run in runs], ",")
+    yield each_arm("One token budget", unlike_slots("tokens"), f"{tokens} tokens a run")
     sizes = {name: run["parameters"] for name, run in by_arm.items()}
     unequal = [n for n, size in sizes.items() if abs(size / sizes.get(arms.SLOTS, size) - 1) > 0.01]
-    yield _each_arm("Parameters within 1%", unequal, _range(sizes.values(), ","))
+    yield each_arm("Parameters within 1%", unequal, extremes(sizes.values(), ","))
     # No verdict is about costs, so this item withholds none.
     unknown = [n for n, run in by_arm.items() if not (run["flops"] and run["state_bytes"])]
     evidence = f"not known for {'; '.join(unknown)}" if unknown else "in the study's table"
     yield "FLOPs, time and state bytes are reported", bool(by_arm) and not unknown, evidence, []
-    same = _agree(finals, lambda run: run["test"]["targets"])
+    same = agree(finals, lambda run: run["test"]["targets"])
     yield "The same targets are scored for every arm", same, "a hash of the test sequences"
     plan = results.plan[study]
-    yield _long_context(plan["length"], arms.entries(plan["config"]))
+    yield long_context(plan["length"], arms.entries(plan["config"]))
 
 
-def _long_context(length: int, entries: int) -> Item:
+def long_context(length: int, entries: int) -> Item:
     evidence = f"{length:,} tokens, {entries} entries"
     return "The context is at least three times the state", length >= 3 * entries, evidence
 
@@ -125,27 +123,27 @@ def _tuning(results: Results, study: str) -> Iterator[Item]:
     tuning = {name: results.runs(study=study, purpose="tune", arm=name) for name in names}
     finals = {name: results.good(study=study, purpose="final", arm=name) for name in names}
     best = {name: best_rate(runs) for name, runs in tuning.items()}
-    yield _each_arm(
+    yield each_arm(
         "The same learning rates and number of trials",
         [name for name in names if sorted(run["rate"] for run in tuning[name]) != grid],
         ", ".join(f"{rate:g}" for rate in grid),
     )
-    yield _each_arm(
+    yield each_arm(
         "The best learning rate is inside the grid",
         [name for name in names if best[name] not in grid[1:-1]],
-        "best: " + _range(filter(None, best.values()), "g"),
+        "best: " + extremes(filter(None, best.values()), "g"),
     )
     peeked = [name for name in names if any("test" in run for run in tuning[name])]
     ignored = [name for name in names if any(run["rate"] != best[name] for run in finals[name])]
     evidence = "no trial has a test score, and each arm has its best rate on validation"
-    yield _each_arm("Tuning on validation only", peeked + ignored, evidence)
+    yield each_arm("Tuning on validation only", peeked + ignored, evidence)
     seeds = {name: {run["seed"] for run in runs} for name, runs in finals.items()}
     paired = {name: len(seeds[name] & seeds[arms.SLOTS]) for name in names}
     failed = len(results.runs(study=study)) - len(results.good(study=study))
-    yield _each_arm(
+    yield each_arm(
         "At least three paired seeds, for an interval",
         [name for name in names if paired[name] < LEAST_SEEDS],
-        f"{_range(paired.values(), 'd')} seeds; {failed} runs failed",
+        f"{extremes(paired.values(), 'd')} seeds; {failed} runs failed",
     )
 
 
@@ -167,11 +165,11 @@ def _splits(results: Results, study: str) -> Iterator[Item]:
     )
 
 
-def _probes(results: Results, study: str) -> Iterator[Item]:
-    probed = results.runs(study=study, purpose="probe")
-    found = [(run["arm"], run) for run in probed]
+def probed(results: Results, study: str) -> Iterator[Item]:
+    runs = results.runs(study=study, purpose="probe")
+    found = [(run["arm"], run) for run in runs]
     found += [(run["arm"], run["probes"]) for run in results.good(study=study, purpose="final")]
-    broken = [run["arm"] for run in probed if "failure" in run]
+    broken = [run["arm"] for run in runs if "failure" in run]
     for item, key, most in _PROBE_LIMITS:
         values = [(arm, abs(probe[key])) for arm, probe in found if key in probe]
         faulty = broken + [arm for arm, value in values if not value <= most]
@@ -179,24 +177,24 @@ def _probes(results: Results, study: str) -> Iterator[Item]:
             faulty += [arm for arm, p in found if p.get("gap_after_merge", math.inf) <= most]
         if values:
             worst = max(value for _, value in values)
-            yield _each_arm(item, faulty, f"off by at most {worst:.1g}, of {most:g} allowed")
+            yield each_arm(item, faulty, f"off by at most {worst:.1g}, of {most:g} allowed")
         elif study in TRAINED:
             yield item, False, "not measured"
 
 
 def _positions(results: Results, study: str) -> Iterator[Item]:
     finals, length = results.good(study=study, purpose="final"), results.plan[study]["length"]
-    yield _each_arm(
+    yield each_arm(
         "Loss is shown by position",
         [r["arm"] for r in finals if not all(map(math.isfinite, r["test"]["by_position"]))],
         f"up to {2 * length:,} tokens",
     )
     limited = {run["arm"]: run["test"] for run in finals if run["config"]["mixer"] == "full"}
     rises = {a: t["bits_per_byte_beyond"] / t["bits_per_byte"] - 1 for a, t in limited.items()}
-    yield _each_arm(
+    yield each_arm(
         "Past its training length the Transformer gets a sliding window, and holds up",
         [a for a, test in limited.items() if test["sliding_window"] != length or rises[a] > 0.1],
-        f"of {length:,} tokens; loss changes by {_range(rises.values(), '+.1%')}, of 10% allowed",
+        f"of {length:,} tokens; loss changes by {extremes(rises.values(), '+.1%')}, of 10% allowed",
     )
 
 
@@ -206,7 +204,7 @@ def _pairs(results: Results, study: str) -> Iterator[Item]:
     yield (
         "Pairs are scattered among filler",
         min(quarters) >= 0.15 and filler >= 0.2 and facts["first_place"] >= 4,
-        f"each quarter of their stretch has {_range(quarters, '.0%')} of them, it is at least "
+        f"each quarter of their stretch has {extremes(quarters, '.0%')} of them, it is at least "
         f"{filler:.0%} filler, and none is before token {facts['first_place']}",
     )
     windows = [run["config"] for run in results.runs(study=study, arm=arms.WINDOW, purpose="tune")]
@@ -219,33 +217,13 @@ def _pairs(results: Results, study: str) -> Iterator[Item]:
     )
     slots = results.plan[study]["config"]["num_slots"]
     is_swept = 2 * min(counts) <= slots <= max(counts) / 2
-    yield "Their number is swept past the slots'", is_swept, f"{_range(counts, 'd')}, {slots} slots"
-
-
-def _conversion(results: Results, study: str) -> Iterator[Item]:
-    facts, plan = results.facts(study), results.plan[study]
-    scored, asked = (results.runs(study=study, purpose=p) for p in ("perplexity", "passkeys"))
-    planned = converted.planned_runs(plan, list(facts["texts"]))
-    made = sum(bool(results.runs(**key)) for key in planned)
-    yield "Every arm was run", made == len(planned), f"{made} of {len(planned)} runs"
-    sizes = {run["arm"]: run["state_bytes"] for run in scored}
-    pairs = [(converted.window_name(n), converted.slots_name(n)) for n in plan["slot_counts"]]
-    unequal = [w for w, s in pairs if not _same_state(sizes.get(w, 0), sizes.get(s, 0))]
-    evidence = f"or up to {MOST_SPARE_STATE:.0%} more"
-    yield _each_arm("Each window has its slots' state bytes", unequal, evidence)
-    same = _agree(scored, lambda r: r["targets"], "text")
-    same &= _agree(asked, lambda r: r["targets"], "length")
-    yield "The same targets are scored for every arm", same, "hashes of the sequences"
-    yield _long_context(plan["length"], arms.entries(facts["configs"][pairs[-1][1]]))
-    widest = arms.entries(facts["configs"][pairs[-1][0]])
     yield (
-        "Passkeys lie beyond the largest window, in text that doesn't repeat",
-        facts["least_distance"] >= widest and facts["least_novelty"] >= 0.5,
-        f"at least {facts['least_distance']} tokens back, for a window of {widest}; at least "
-        f"{facts['least_novelty']:.0%} of each text's 8-token phrases are new",
+        "Their number is swept past the slots'",
+        is_swept,
+        f"{extremes(counts, 'd')}, {slots} slots",
     )
 
 
-def _range(numbers: Iterable[float], form: str) -> str:
+def extremes(numbers: Iterable[float], form: str) -> str:
     ordered = sorted(numbers)
     return " to ".join(dict.fromkeys(format(x, form) for x in ordered[:1] + ordered[-1:])) or "none"

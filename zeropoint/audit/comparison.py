@@ -9,8 +9,8 @@ from pathlib import Path
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.presets import python_manual
 from zeropoint.audit import converted as third
+from zeropoint.audit import passkey_report, report
 from zeropoint.audit import plan as plans
-from zeropoint.audit import report
 from zeropoint.audit.arms import STANDARD, Arm, build, describe
 from zeropoint.audit.corpus import PYTHON_DOCS, Corpus
 from zeropoint.audit.results import Results
@@ -35,12 +35,14 @@ def compare(
     prose: Data | None = None,
     quick: bool = False,
     encoding: str | None = None,
+    replace_converted: bool = False,
 ) -> Path:
     """Make the runs that the folder `out` lacks, and return the path of its report.
 
     `arms` join the standard four in the first two studies. The third scores the model `converted`
     on the test documents of `data`, and on `prose` if that is given. `encoding` is that of their
-    files, where it is not recognised.
+    files, where it is not recognised. With `replace_converted`, a third study in `out` that had
+    another model, plan or text is run anew.
     """
     plan, compared = plans.QUICK if quick else plans.FULL, [*STANDARD, *arms]
     if not all(isinstance(arm, Arm) for arm in arms):
@@ -57,7 +59,9 @@ def compare(
             raise ZeroPointError(
                 f"{folder.path} holds a model or another report. Use a new folder."
             )
-        results.keep_plan(dataclasses.asdict(plan))
+        # The third study's plan is stored when it begins.
+        stored = results.plan.get(third.NAME, passkey_report.NO_STUDY)
+        results.keep_plan(dataclasses.asdict(plan) | {third.NAME: stored})
         corpus = Corpus(_default_data(quick) if data is None else select_data(data, None, encoding))
         studies: list[Study] = [Language(plan.language, corpus), Recall(plan.recall)]
         for study in studies:
@@ -66,12 +70,17 @@ def compare(
             build(arm, studies[0].config, 0)
             results.keep_arm(arm.name, describe(arm))
         converted_study = None
-        if model := third.load(converted) if converted else _reference():
+        if passkey_report.is_finished(results) and not replace_converted:
+            notice(
+                "The study of a converted model is of an earlier release's design, and stays as it "
+                f"is. To run today's, give {option('replace_converted', True)}."
+            )
+        elif model := third.load(converted) if converted else _reference(replace_converted):
             texts = {"the test documents": corpus.test}
             if prose is not None:
                 texts["the prose"] = read_documents(select_data(prose, None, encoding))
             converted_study = third.ConvertedStudy(plan.converted, model, texts)
-            results.keep_facts(third.NAME, converted_study.facts())
+            converted_study.enter(results, replace_converted or passkey_report.applies(results))
 
         if done := len(results.runs()):
             notice(f"Resuming after the {done} runs in {folder.path}.")
@@ -96,7 +105,7 @@ def _default_data(quick: bool) -> Data:
     return PYTHON_DOCS
 
 
-def _reference() -> ZeroPoint | None:
+def _reference(is_needed: bool) -> ZeroPoint | None:
     """The project's own converted model, where the package runs from a clone."""
     reason = f"No model was given with {option('converted')}."
     if third.REFERENCE.is_dir():
@@ -104,5 +113,7 @@ def _reference() -> ZeroPoint | None:
             return third.load(third.REFERENCE)
         except ZeroPointError as error:
             reason = str(error)
+    if is_needed:
+        raise ZeroPointError(f"The study of a converted model can't be replaced. {reason}")
     notice(f"The study of a converted model is left out. {reason}")
     return None

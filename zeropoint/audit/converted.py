@@ -1,8 +1,10 @@
 """The third study: a converted model, beside its original and windows of the same state."""
 
+import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,45 +14,39 @@ import numpy as np
 from zeropoint import conversion
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.api.provenance import fingerprint
-from zeropoint.audit import arms, passkeys, probes
-from zeropoint.audit.corpus import digest, encode, sequences
-from zeropoint.audit.plan import Converted
+from zeropoint.audit import arms, haystacks, probes
+from zeropoint.audit.corpus import encode, sequences
+from zeropoint.audit.haystacks import KINDS, Haystack
+from zeropoint.audit.plan import Converted, Reading
 from zeropoint.audit.results import Results, Run
-from zeropoint.audit.training import by_position, token_losses
+from zeropoint.audit.wordings import WORDINGS
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.notices import notice
 from zeropoint.conversion.assembly import RECIPE
+from zeropoint.hub.layout import FORMAT_KEY
+from zeropoint.inference.generation import PREFILL_CHUNK
 from zeropoint.training.workers import Workers
 
 NAME, ORIGINAL = "converted", "original"
+EVEN_WINDOW, UNEVEN_WINDOW, EVEN_SLOTS = (
+    "even window for {}",
+    "uneven window for {}",
+    "{} even slots",
+)
 REFERENCE = Path(__file__).parents[2] / "model_cards" / "ZeroPoint"  # in a clone of the project
+_FORMAT = 2  # of a results.json with this study, which a reader of format 1 can't report
 _PROBED_POSITIONS = 4
 _PHRASE = 8  # tokens
+Arms = dict[str, ZeroPoint]
 
 
 def slots_name(count: int) -> str:
     return f"{count} slots"
 
 
-def window_name(count: int) -> str:
-    return f"window for {count}"
-
-
-def planned_runs(plan: Mapping[str, Any], texts: Sequence[str]) -> list[Run]:
-    """The key of every run. Only the last set of texts is scored at all the slot counts."""
-    counts = sorted(plan["slot_counts"])
-    keys: list[Run] = [{"arm": slots_name(count), "purpose": "probe"} for count in counts]
-    for length, _ in plan["passkey_texts"]:
-        keys += [{"arm": arm, "purpose": "passkeys", "length": length} for arm in _asked(counts)]
-    for text in texts:
-        sizes = counts if text == texts[-1] else counts[:1]
-        names = [ORIGINAL, *(name(n) for n in sizes for name in (window_name, slots_name))]
-        keys += [{"arm": arm, "purpose": "perplexity", "text": text} for arm in names]
-    return [{"study": NAME, **key} for key in [*keys, {"arm": "all", "purpose": "decoding"}]]
-
-
-def _asked(counts: Sequence[int]) -> list[str]:
-    """The arms to ask for passkeys and to time. Of the windows, the largest is enough."""
-    return [ORIGINAL, *map(slots_name, counts), window_name(max(counts))]
+def way_name(way: Mapping[str, Any]) -> str:
+    changes = (f"{key.removeprefix('slot_')} {x:g}" for key, x in way.items() if key != "num_slots")
+    return ", ".join([slots_name(way["num_slots"]), *changes])
 
 
 def load(source: str | PathLike[str]) -> ZeroPoint:
@@ -62,109 +58,166 @@ def load(source: str | PathLike[str]) -> ZeroPoint:
     return model
 
 
+def rivals(model: ZeroPoint, count: int, even_slots: bool = False) -> Arms:
+    """`model` with a mean of `count` slots, and the arms that have as many bytes of state."""
+    slots = conversion.with_settings(model, num_slots=count)
+    window = conversion.equal_window(slots)
+    found = {slots_name(count): slots, EVEN_WINDOW.format(count): window}
+    if budgets := slots.config.get("slot_budgets"):
+        size = window.config["num_slots"]
+        found[UNEVEN_WINDOW.format(count)] = conversion.with_settings(
+            window, num_slots=size, slot_budgets=(np.array(budgets) + size - count).tolist()
+        )
+        if even_slots:
+            found[EVEN_SLOTS.format(count)] = conversion.with_settings(slots, slot_budgets=None)
+    return found
+
+
 class ConvertedStudy:
-    """`texts` are sets of documents, by name. The last also has the passkeys hidden in it."""
+    """`texts` are sets of documents, by name. The last also gives the stream and the timed text."""
 
     def __init__(self, plan: Converted, model: ZeroPoint, texts: Mapping[str, list[str]]) -> None:
-        self._plan, self._model, tokenizer = plan, model, model._require_tokenizer()
+        self._plan, self._model, self._tokenizer = plan, model, model._require_tokenizer()
         # With full attention for its mixer, a converted model is the original again.
-        self._arms = {ORIGINAL: conversion.with_settings(model, mixer="full")}
-        for count in plan.slot_counts:
-            slots = conversion.with_settings(model, num_slots=count)
-            self._arms[window_name(count)] = conversion.equal_window(slots)
-            self._arms[slots_name(count)] = slots
-        self._widest = arms.entries(self._arms[window_name(max(plan.slot_counts))].config)
-        longest = max(plan.length, *dict(plan.passkey_texts), *plan.decoding_lengths)
-        self._arms[ORIGINAL].model.check_length(longest)
+        self._original = conversion.with_settings(model, mixer="full", slot_budgets=None)
+        lengths = [reading.length for reading in plan.readings]
+        self._original.model.check_length(max(*lengths, *plan.timed_lengths))
+        self._documents = {name: encode(self._tokenizer, each) for name, each in texts.items()}
+        self._joined = np.concatenate(list(self._documents.values())[-1])
+        self._timed = sequences([self._joined], max(plan.timed_lengths), 1)[0].tolist()
+        self._arms: Arms = {ORIGINAL: self._original}
+        self._texts: list[Run] = []  # what is known of each haystack
+        readings = [run for reading in plan.readings for run in self._readings(reading)]
+        counts = sorted({count for reading in plan.readings for count in reading.slot_counts})
+        probed = {*map(slots_name, counts), UNEVEN_WINDOW.format(counts[0])} & self._arms.keys()
+        timed = {name: self._arms[name] for name in (ORIGINAL, slots_name(counts[-1]))}
+        self._runs: list[tuple[Run, Callable[[], Run]]] = [
+            *(
+                ({"purpose": "probe", "arm": x}, functools.partial(self._probe, x))
+                for x in sorted(probed)
+            ),
+            *readings,
+            *self._stream(),
+            *(
+                ({"purpose": "timing", "turn": turn}, functools.partial(self._time, timed))
+                for turn in range(plan.timed_turns)
+            ),
+        ]
 
-        documents = {name: encode(tokenizer, each) for name, each in texts.items()}
-        self._sequences = {
-            name: sequences(each, plan.length, plan.sequences) for name, each in documents.items()
-        }
-        self._stream = [np.concatenate(list(documents.values())[-1])]
-        self._haystacks = {
-            length: passkeys.hide(sequences(self._stream, length, count), tokenizer, self._widest)
-            for length, count in plan.passkey_texts
-        }
-        self._decoded = sequences(self._stream, max(plan.decoding_lengths), 1)[0].tolist()
-
-    def run(self, results: Results) -> None:
-        """Add the runs that `results` lacks."""
-        for key in planned_runs(vars(self._plan), list(self._sequences)):
-            results.once(functools.partial(self._measure, **key), **key)
-
-    def _measure(self, study: str, arm: str, purpose: str, length: int = 0, text: str = "") -> Run:
-        match purpose:
-            case "probe":
-                return self._probe(arm)
-            case "passkeys":
-                return self._passkeys(arm, length)
-            case "perplexity":
-                return self._perplexity(arm, text)
-        return self._decoding()
-
-    def facts(self) -> Run:
-        """What the audit needs to know of the models and the texts."""
-        base, stacks = self._model._provenance.base, [*self._haystacks.values()]
-        haystacks = [haystack for each in stacks for haystack in each]
-        return {
+    def enter(self, results: Results, replace: bool) -> None:
+        """Store the plan, and what the audit needs to know of the models and the texts."""
+        base = self._model._provenance.base
+        facts = {
             "model": base and base.repo_id,
             "fingerprint": fingerprint(self._model),
-            "parameters": sum(p.size for p in self._arms[ORIGINAL].parameters()),
-            "configs": {name: model.config for name, model in self._arms.items()},
-            "texts": {name: digest(ids) for name, ids in self._sequences.items()},
-            "haystacks": digest(*(np.array(haystack.ids) for haystack in haystacks)),
-            "least_distance": min(q.distance for each in haystacks for q in each.questions),
-            "least_novelty": min(_novelty(haystack.ids) for haystack in haystacks),
+            "parameters": sum(p.size for p in self._original.parameters()),
+            "context": self._original.context,
+            "config": self._model.config,
+            "budgets": {name: arms.budgets(model) for name, model in self._arms.items()},
+            "texts": self._texts,
+            "planned": [key for key, _ in self._runs],
         }
+        results.keep_study(NAME, dataclasses.asdict(self._plan), facts, replace)
+        results.values[FORMAT_KEY] = _FORMAT
+
+    def run(self, results: Results) -> None:
+        """Add the runs that `results` lacks. All arms read a text in one run."""
+        for key, measure in self._runs:
+            results.once(measure, study=NAME, **key)
+
+    def _readings(self, reading: Reading) -> Iterator[tuple[Run, Callable[[], Run]]]:
+        models = {ORIGINAL: self._original}
+        for count in reading.slot_counts:
+            models |= rivals(self._model, count, reading.even_slots)
+        self._arms |= models
+        widest = arms.entries(models[EVEN_WINDOW.format(max(reading.slot_counts))].config)
+        # A window that covers much of the text fails a check, and doesn't stop the study.
+        nearest = min(widest, reading.length // 4)
+        questions = dict.fromkeys(KINDS, reading.questions) | {"nearest": nearest}
+        texts = {name: _texts(each, reading.length) for name, each in self._documents.items()}
+        for index, name in itertools.product(range(reading.texts), texts):
+            if found := next(texts[name], None):
+                key = {"purpose": "reading", "length": reading.length, "text": name, "index": index}
+                ids, is_joined = found
+                yield key, self._examination(key, models, ids, is_joined, **questions)
+
+    def _stream(self) -> Iterator[tuple[Run, Callable[[], Run]]]:
+        length, facts, ways = dataclasses.astuple(self._plan.stream)
+        if len(self._joined) < length:
+            notice(f"The stream is left out: the documents have fewer than {length:,} tokens.")
+            return
+        models = {way_name(way): conversion.with_settings(self._model, **way) for way in ways}
+        key = {"purpose": "stream", "length": length}
+        self._arms |= models
+        yield key, self._examination(key, models, self._joined[:length], True, facts=facts)
+
+    def _examination(
+        self, key: Run, models: Arms, ids: np.ndarray, is_joined: bool, **questions: int
+    ) -> Callable[[], Run]:
+        """Plant the questions now, so that they are on record before any is asked."""
+        wordings, seed = WORDINGS[self._plan.wordings], len(self._texts)
+        haystack = haystacks.plant(ids.tolist(), self._tokenizer, wordings, seed=seed, **questions)
+        distances = {k: [q.distance for q in haystack.questions if q.kind == k] for k in KINDS}
+        known = {"targets": haystack.digest(), "is_joined": is_joined, "distances": distances}
+        self._texts.append(key | known | {"novelty": _novelty(haystack.ids)})
+        return functools.partial(_examine_all, models, haystack)
 
     def _probe(self, name: str) -> Run:
         model = self._arms[name]
-        ids = self._stream[0][: arms.entries(model.config) + model.config["block_size"] // 2 + 1]
-        beside = probes.beside_full(model, self._arms[ORIGINAL], ids)
+        ids = self._joined[: arms.entries(model.config) + model.config["block_size"] // 2 + 1]
+        beside = probes.beside_full(model, self._original, ids)
         return beside | probes.of_model(model, ids, _PROBED_POSITIONS)
 
-    def _perplexity(self, name: str, text: str) -> Run:
-        model, ids = self._arms[name], self._sequences[text]
-        losses = token_losses(model, ids)
+    def _time(self, models: Arms) -> Run:
+        """The arms take turns on one text. The last block before each length is decoded.
+
+        A block has one write to the slots. All other tokens are prefilled.
+        """
+        block, lengths = self._model.config["block_size"], self._plan.timed_lengths
+        caches = {name: model.new_cache() for name, model in models.items()}
+        prefill = dict.fromkeys(models, 0.0)
+        decoding: dict[str, list[float]] = {name: [] for name in models}
+
+        def seconds(name: str, pieces: Sequence[list[int]]) -> float:
+            clock = time.perf_counter()
+            for piece in pieces:
+                models[name]._predictor.next_logits([piece], caches[name])
+            return time.perf_counter() - clock
+
+        for cache in caches.values():
+            cache.reserve(lengths[-1])
+        for done, length in itertools.pairwise([0, *lengths]):
+            unread, decoded = (
+                self._timed[done : length - block],
+                self._timed[length - block : length],
+            )
+            for start, name in itertools.product(range(0, len(unread), PREFILL_CHUNK), models):
+                prefill[name] += seconds(name, [unread[start : start + PREFILL_CHUNK]])
+            for name in models:
+                decoding[name].append(block / seconds(name, [[token] for token in decoded]))
+        prefilled = lengths[-1] - block * len(lengths)
         return {
-            "targets": digest(ids),
-            "losses": losses[:, -(ids.shape[1] // 2) :].mean(axis=1, dtype=np.float64).tolist(),
-            "by_position": by_position(losses),
-            "state_bytes": arms.state_bytes(model, ids.shape[1]),
-            "flops": arms.flops(model, ids.shape[1]),
+            "arms": {
+                x: {"prefill": prefilled / prefill[x], "decoding": decoding[x]} for x in models
+            }
         }
 
-    def _passkeys(self, name: str, length: int) -> Run:
-        haystacks = self._haystacks[length]
-        ask = functools.partial(passkeys.recalled, self._arms[name])
-        with Workers() as workers:
-            hits = workers.evaluate(ask, haystacks)
-        return {"targets": digest(*(np.array(each.ids) for each in haystacks)), "hits": hits}
 
-    def _decoding(self) -> Run:
-        """At each length, time the arms in turn on the last block, which has one slot write."""
-        models = {name: self._arms[name] for name in _asked(self._plan.slot_counts)}
-        caches = {name: model.new_cache() for name, model in models.items()}
-        speeds: dict[str, list[list[float]]] = {name: [] for name in models}
-        sizes: dict[str, list[int]] = {name: [] for name in models}
-        done = 0
-        for length in self._plan.decoding_lengths:
-            start = length - self._model.config["block_size"]
-            for name, model in models.items():
-                caches[name].reserve(length)
-                passkeys.read(model, self._decoded[done:start], caches[name])
-                model._predictor.next_logits([self._decoded[:1]], caches[name].copy())  # to warm up
-                speeds[name].append([])
-                sizes[name].append(caches[name].nbytes)
-            for _ in range(self._plan.decoding_repeats):
-                for name, model in models.items():
-                    cache, clock = caches[name].copy(), time.perf_counter()
-                    for token in self._decoded[start:length]:
-                        model._predictor.next_logits([[token]], cache)
-                    speeds[name][-1].append((length - start) / (time.perf_counter() - clock))
-            done = start
-        return {"tokens_per_second": speeds, "state_bytes": sizes}
+def _texts(documents: Sequence[np.ndarray], length: int) -> Iterator[tuple[np.ndarray, bool]]:
+    """Texts, and whether each is joined: the start of each long document, then all that is left."""
+    yield from ((ids[:length], False) for ids in documents if len(ids) >= length)
+    rest = np.concatenate([ids[length:] if len(ids) >= length else ids for ids in documents])
+    yield from ((rest[at : at + length], True) for at in range(0, len(rest) - length + 1, length))
+
+
+def _examine_all(models: Arms, haystack: Haystack) -> Run:
+    def examine(model: ZeroPoint) -> Run:
+        return haystacks.examine(model, haystack) | {"flops": arms.flops(model, len(haystack.ids))}
+
+    with Workers() as workers:
+        return {
+            "arms": dict(zip(models, workers.evaluate(examine, [*models.values()]), strict=True))
+        }
 
 
 def _novelty(ids: Sequence[int]) -> float:

@@ -90,7 +90,7 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 def _question(tokenizer: Tokenizer, kind: str, prompt: str, answer: object) -> Question:
     ids, split = _encode(tokenizer, f"{prompt} {answer}"), len(_encode(tokenizer, prompt))
-    split += not tokenizer.decode([ids[split]]).strip()  # A bare space is no part of the answer.
+    split += not tokenizer.decode(ids[split:][:1]).strip()  # A bare space is no answer.
     return Question(kind, ids[:split], ids[split:])
 
 
@@ -142,7 +142,8 @@ def examine(model: ZeroPoint, haystack: Haystack) -> dict[str, Any]:
     tokens that are the likeliest after the true ones before them.
     """
     ids, scored, questions = haystack
-    cache, losses, sizes = model.new_cache(), [], []
+    cache, losses = model.new_cache(), []
+    empty = cache.nbytes
     cache.reserve(len(ids) + max((len(q.prompt + q.answer) for q in questions), default=0))
     for start in range(0, len(ids), PREFILL_CHUNK):
         chunk, following = ids[start : start + PREFILL_CHUNK], slice(start + 1, None)
@@ -151,7 +152,6 @@ def examine(model: ZeroPoint, haystack: Haystack) -> dict[str, Any]:
             losses.append(cross_entropy_in_place(logits, np.array(ids[following])[rows]))
         else:
             read(model, chunk, cache)
-        sizes.append(cache.nbytes)
     scores: dict[str, list[float]] = {kind: [] for kind in KINDS}
     rewinds = all(layer.rewinds for layer in cache.layers)  # which saves copying a large cache
     for kind, prompt, answer, _ in questions:
@@ -164,7 +164,8 @@ def examine(model: ZeroPoint, haystack: Haystack) -> dict[str, Any]:
         "targets": haystack.digest(),
         "loss": float(loss.mean()),
         "by_position": by_position(loss[None]),
-        "state_bytes": [sizes[0], sizes[len(sizes) // 2], cache.nbytes],
+        "empty_state_bytes": empty,
+        "state_bytes": cache.nbytes,
     }
 
 

@@ -39,13 +39,32 @@ class RecallTraining(Training):
 
 
 @dataclass(frozen=True)
+class Reading:
+    """Texts of one length, each of which every arm reads once."""
+
+    length: int
+    slot_counts: tuple[int, ...]  # each a mean over heads
+    texts: int  # from each set of documents
+    questions: int  # of each kind, in each text
+    even_slots: bool = False  # whether slots without their budgets are an arm too
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One text past the original's context. Each of the `ways` is changes to the model's config."""
+
+    length: int
+    facts: int
+    ways: tuple[Mapping[str, float], ...]
+
+
+@dataclass(frozen=True)
 class Converted:
-    slot_counts: tuple[int, ...]
-    length: int  # of a sequence for perplexity
-    sequences: int
-    passkey_texts: tuple[tuple[int, int], ...]  # a length, and how many texts of it
-    decoding_lengths: tuple[int, ...]
-    decoding_repeats: int
+    readings: tuple[Reading, ...]
+    stream: Stream
+    timed_lengths: tuple[int, ...]  # Prefill is timed up to the last, and decoding at each.
+    timed_turns: int
+    wordings: str = "test"
 
 
 @dataclass(frozen=True)
@@ -96,12 +115,18 @@ FULL = Plan(
         questions=16,
     ),
     converted=Converted(
-        slot_counts=(128, 256, 512),
-        length=2048,
-        sequences=20,
-        passkey_texts=((2048, 10), (4096, 3), (8192, 3)),
-        decoding_lengths=(512, 1024, 2048, 4096, 8192),
-        decoding_repeats=3,
+        readings=(Reading(2048, (128,), 3, 4, even_slots=True), Reading(8192, (512, 256), 2, 8)),
+        stream=Stream(
+            32768,
+            48,
+            ways=(
+                {"num_slots": 2048, "slot_horizon": 4096, "slot_decay": 0},
+                {"num_slots": 512, "slot_horizon": 4096, "slot_decay": 0},
+                {"num_slots": 512},
+            ),
+        ),
+        timed_lengths=(512, 2048, 8192),
+        timed_turns=3,
     ),
 )
 
@@ -109,6 +134,8 @@ _BRIEF: dict[str, Any] = {"steps": 20, "rates": (1e-3, 1e-2, 1e-1), "scored": 10
 QUICK = Plan(
     language=replace(FULL.language, config=_config(2, 64, 16, 512), length=128, **_BRIEF),
     recall=replace(FULL.recall, batch_size=4, **_BRIEF),
-    converted=Converted((64,), 384, 2, ((512, 1),), (512,), 1),
+    converted=Converted(
+        (Reading(384, (32,), 1, 1),), Stream(384, 2, ({"num_slots": 32},)), (256,), 1
+    ),
     is_quick=True,
 )

@@ -42,7 +42,7 @@ def beside_full(model: ZeroPoint, full: ZeroPoint, ids: np.ndarray) -> dict[str,
     """How far the logits are from full attention's, before the first merge and after it."""
     own, exact = model(ids[None]).data[0], full(ids[None]).data[0]
     block = model.config["block_size"]
-    first = arms.entries(model.config) // block * block
+    first = (min(arms.budgets(model)) // block + 2) * block
     return {
         "gap_before_merge": _gap(own[:first], exact[:first]),
         "gap_after_merge": _gap(own[first:], exact[first:]),

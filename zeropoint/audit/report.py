@@ -3,15 +3,17 @@
 import difflib
 import functools
 import hashlib
+import itertools
 from os import PathLike
 from pathlib import Path
+from types import ModuleType
 
 import jinja2
 
-from zeropoint.audit import converted, tables
-from zeropoint.audit.checks import TRAINED, checklist
+from zeropoint.audit import checks, converted, converted_report, passkey_report, tables
+from zeropoint.audit.checks import TRAINED, Check
 from zeropoint.audit.results import RESULTS, Results
-from zeropoint.audit.verdicts import verdicts
+from zeropoint.audit.verdicts import Verdict, judge, trained_measures
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.optional import is_installed
 from zeropoint.hub.folders import checked_path, staged
@@ -20,16 +22,32 @@ from zeropoint.plots import plot_curves
 REPORT = "report.md"
 
 
+def _third(results: Results) -> ModuleType:
+    """The module that reports the third study, in the form that it was stored in."""
+    return passkey_report if passkey_report.applies(results) else converted_report
+
+
+def checklist(results: Results) -> list[Check]:
+    """The checks of each study that has begun."""
+    third = checks.of_study(results, converted.NAME, _third(results).items, checks.probed)
+    return checks.of_trained(results) + third
+
+
+def verdicts(results: Results) -> list[Verdict]:
+    measures = [*trained_measures(results), *_third(results).measures(results)]
+    return judge(results, measures, checklist(results))
+
+
 def report(results: Results) -> str:
     """The text of report.md."""
-    checks = checklist(results)
     software = {tuple(run["software"].items()): None for run in results.runs()}
     return _template().render(
         results=results,
         plan=results.plan,
         tables=tables,
-        checks=checks,
-        verdicts=verdicts(results, checks),
+        third=_third(results),
+        checks=checklist(results),
+        verdicts=verdicts(results),
         missing=_is_unfinished(results),
         failed=[run for run in results.runs() if "failure" in run],
         software=[dict(items) for items in software],
@@ -41,15 +59,18 @@ def report(results: Results) -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["commas"] = "{:,}".format
-    return environment.from_string(Path(__file__).with_name("report.md.jinja").read_text("utf-8"))
+    return environment.get_template("report.md.jinja")
 
 
 def _is_unfinished(results: Results) -> bool:
     """Whether the comparison was stopped before its end."""
-    if results.facts(converted.NAME) and not results.runs(purpose="decoding"):
+    if results.facts(converted.NAME) and not _third(results).is_finished(results):
         return True
     for study in TRAINED:
         for arm in results.values["arms"]:
@@ -64,7 +85,8 @@ def write(folder: Path, results: Results, with_plots: bool = False) -> None:
     """Write the results and their report, together or not at all."""
     with staged(folder) as staging:
         plots = results.values["plots"] = {}
-        for figure in tables.figures(results) if with_plots and is_installed("matplotlib") else ():
+        figures = itertools.chain(tables.figures(results), _third(results).figures(results))
+        for figure in figures if with_plots and is_installed("matplotlib") else ():
             plot_curves(staging / figure.name, figure.curves, figure.x, figure.y)
             plots[figure.name] = _digest(staging / figure.name)
         (staging / RESULTS).write_bytes(results.text().encode())

@@ -64,6 +64,19 @@ class Results:
             users = self.runs(study=part) if isinstance(value, dict) else self.runs()
             _keep(self.plan, part, value, users, f"another plan (such as {option('quick', True)})")
 
+    def keep_study(
+        self, study: str, plan: dict[str, Any], facts: dict[str, Any], replace: bool
+    ) -> None:
+        """Note what a study is run with. With `replace`, runs made otherwise are set aside."""
+        earlier = {"plan": self.plan.get(study), "facts": self.facts(study)}
+        runs = self.runs(study=study)
+        if replace and runs and earlier != _plain({"plan": plan, "facts": facts}):
+            self.values.setdefault("replaced", []).append(earlier | {"runs": runs})
+            self.values["runs"] = [run for run in self.runs() if run["study"] != study]
+            notice(f'The {len(runs)} earlier runs of the {study} study are kept as "replaced".')
+        self.keep_plan({study: plan})
+        self.keep_facts(study, facts)
+
     def keep_arm(self, name: str, description: dict[str, Any]) -> None:
         users = self.runs(arm=name)
         _keep(self.values["arms"], name, description, users, f'another arm named "{name}"')

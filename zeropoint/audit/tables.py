@@ -1,13 +1,13 @@
-"""The report's tables of measurements, in Markdown, and the curves of its plots."""
+"""Markdown tables and the curves of plots, and those of the two studies of new models."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from zeropoint.audit import arms, converted
+from zeropoint.audit import arms
 from zeropoint.audit.results import Results
-from zeropoint.audit.verdicts import measures, test_scores
+from zeropoint.audit.verdicts import test_scores, trained_measures
 from zeropoint.plots import Curve
 
 
@@ -18,9 +18,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def scores(results: Results, study: str, digits: int) -> str:
     """The mean of each measure over the seeds, with the lowest and the highest."""
-    found = [measure for measure in measures(results) if measure.study == study]
+    found = [measure for measure in trained_measures(results) if measure.study == study]
     rows = [
-        [arm, *(_spread(list(measure.values[arm].values()), digits) for measure in found)]
+        [arm, *(spread(list(measure.values[arm].values()), digits) for measure in found)]
         for arm in found[0].values
     ]
     return table(["Arm", *(measure.name for measure in found)], rows)
@@ -45,55 +45,7 @@ def tuning(results: Results, study: str) -> str:
     return table(["Validation loss at the rate", *(f"{rate:g}" for rate in rates)], rows)
 
 
-def perplexities(results: Results) -> str:
-    study, facts = converted.NAME, results.facts(converted.NAME)
-    runs = {(r["arm"], r["text"]): r for r in results.runs(study=study, purpose="perplexity")}
-    loss = {key: float(np.mean(run["losses"])) for key, run in runs.items()}
-    counts = results.plan[study]["slot_counts"]
-    windows = {converted.slots_name(count): converted.window_name(count) for count in counts}
-
-    def cell(arm: str, text: str) -> str:
-        if (arm, text) not in loss:
-            return ""
-        shown = f"{np.exp(loss[arm, text]):.2f}"
-        if arm in windows:  # Its window and the original were scored before it.
-            window, original = loss[windows[arm], text], loss[converted.ORIGINAL, text]
-            if window > original:
-                shown += f" ({(window - loss[arm, text]) / (window - original):.0%})"
-        return shown
-
-    sizes = {
-        arm: [f"{r['state_bytes'] / 1e6:.1f}", f"{r['flops']:,}"] for (arm, _), r in runs.items()
-    }
-    rows = [[arm, *(cell(arm, text) for text in facts["texts"]), *sizes[arm]] for arm in sizes]
-    texts = [f"Perplexity on {text}" for text in facts["texts"]]
-    return table(["Arm", *texts, "State, MB", "FLOPs a token"], rows)
-
-
-def passkeys(results: Results) -> str:
-    rows = []
-    for run in results.runs(study=converted.NAME, purpose="passkeys"):
-        hits = np.array(run["hits"])
-        total = f"{hits.sum()} of {hits.size} ({hits.mean():.0%})"
-        rows.append([f"{run['length']:,}", run["arm"], total, *hits.sum(axis=0)])
-    return table(["Tokens", "Arm", "Recalled", "Farthest quarter", "2nd", "3rd", "Nearest"], rows)
-
-
-def decoding(results: Results) -> str:
-    rows = [
-        [
-            arm,
-            *(f"{_spread(x, 0)}; {size / 1e6:.0f} MB" for x, size in zip(each, sizes, strict=True)),
-        ]
-        for run in results.runs(study=converted.NAME, purpose="decoding")
-        for arm, each in run["tokens_per_second"].items()
-        for sizes in [run["state_bytes"][arm]]
-    ]
-    lengths = results.plan[converted.NAME]["decoding_lengths"]
-    return table(["Tokens a second, and state, at", *(f"{length:,}" for length in lengths)], rows)
-
-
-def _spread(values: Sequence[float], digits: int) -> str:
+def spread(values: Sequence[float], digits: int) -> str:
     return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(
         np.mean(values), min(values), max(values), d=digits
     )
@@ -112,23 +64,12 @@ def figures(results: Results) -> Iterator[Figure]:
     if arms.FULL in losses:
         length = results.plan["language"]["length"]
         x = f"position (trained on {length:,}; then full attention slides)"
-        yield Figure("language.png", _above(losses, arms.FULL, 2 * length), x, "extra loss, nats")
+        yield Figure("language.png", above(losses, arms.FULL, 2 * length), x, "extra loss, nats")
     if accuracy := _means(results, "recall", "accuracy"):
         counts = results.plan["recall"]["counts"]
         slots = results.plan["recall"]["config"]["num_slots"]
-        curves = {arm: _points(counts, 100 * each) for arm, each in accuracy.items()}
+        curves = {arm: points(counts, 100 * each) for arm, each in accuracy.items()}
         yield Figure("recall.png", curves, f"pairs to remember, with {slots} slots", "recalled, %")
-
-    plan = results.plan[converted.NAME]
-    for text in list(results.facts(converted.NAME).get("texts", ()))[-1:]:
-        if runs := results.runs(purpose="perplexity", text=text):
-            losses = {run["arm"]: np.array(run["by_position"]) for run in runs}
-            curves = _above(losses, converted.ORIGINAL, plan["length"])
-            yield Figure("converted.png", curves, f"position in {text}", "extra loss, nats")
-    for run in results.runs(purpose="decoding"):
-        speeds = {arm: np.mean(each, axis=1) for arm, each in run["tokens_per_second"].items()}
-        curves = {arm: _points(plan["decoding_lengths"], each) for arm, each in speeds.items()}
-        yield Figure("decoding.png", curves, "tokens read", "tokens a second")
 
 
 def _means(results: Results, study: str, key: str) -> dict[str, np.ndarray]:
@@ -136,10 +77,10 @@ def _means(results: Results, study: str, key: str) -> dict[str, np.ndarray]:
     return {arm: np.mean(list(by_seed.values()), axis=0) for arm, by_seed in scores.items()}
 
 
-def _above(losses: Mapping[str, np.ndarray], base: str, length: int) -> dict[str, Curve]:
+def above(losses: Mapping[str, np.ndarray], base: str, length: int) -> dict[str, Curve]:
     middles = (np.arange(len(losses[base])) + 0.5) * length / len(losses[base])
-    return {arm: _points(middles.tolist(), each - losses[base]) for arm, each in losses.items()}
+    return {arm: points(middles.tolist(), each - losses[base]) for arm, each in losses.items()}
 
 
-def _points(xs: Sequence[float], ys: np.ndarray) -> Curve:
+def points(xs: Sequence[float], ys: np.ndarray) -> Curve:
     return list(zip(xs, ys.tolist(), strict=True))

@@ -1,24 +1,25 @@
 """From runs and checks to statements of which arm is better, with Student's intervals."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeropoint.audit import arms, converted
+from zeropoint.audit import arms
 from zeropoint.audit.checks import Check
 from zeropoint.audit.results import Results
 
 
 class Measure(NamedTuple):
-    """`values[arm][unit]`, where arms are paired by the unit: a seed, text, passkey or turn."""
+    """`values[arm][unit]`, where arms are paired by a unit such as a seed or a text."""
 
     study: str
     name: str
     higher_is_better: bool
     values: Mapping[str, Mapping[int, float]]
+    pairs: Sequence[tuple[str, str]]  # the arms to compare
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,11 @@ class Verdict:
     word: str
 
 
-def verdicts(results: Results, checks: Sequence[Check]) -> list[Verdict]:
+def judge(results: Results, measures: Iterable[Measure], checks: Sequence[Check]) -> list[Verdict]:
     """One for each measure, and each pair of arms that has it."""
     found = []
-    for study, name, higher_is_better, values in measures(results):
-        for pair in _pairs(results, study):
+    for study, name, higher_is_better, values, pairs in measures:
+        for pair in pairs:
             own, other = (values.get(arm, {}) for arm in pair)
             if not (units := sorted(own.keys() & other.keys())):
                 continue
@@ -62,40 +63,18 @@ def test_scores(results: Results, study: str, key: str) -> dict[str, dict[int, A
     return scores
 
 
-def measures(results: Results) -> Iterator[Measure]:
-    """Every measure that gets a verdict."""
+def trained_measures(results: Results) -> Iterator[Measure]:
+    """Those of the two studies of new models."""
+    standard = [arm.name for arm in arms.STANDARD]
+    own = [name for name in results.values["arms"] if name not in standard]
+    pairs = [(arm, other) for arm in (arms.SLOTS, *own) for other in standard if other != arm]
     for name, key in ("Bits per byte", ""), ("Bits per byte past the training length", "_beyond"):
         scores = test_scores(results, "language", f"bits_per_byte{key}")
-        yield Measure("language", name, False, scores)
+        yield Measure("language", name, False, scores, pairs)
     accuracy = test_scores(results, "recall", "accuracy")
     for index, count in enumerate(results.plan["recall"]["counts"]):
         percent = {a: {s: 100 * x[index] for s, x in each.items()} for a, each in accuracy.items()}
-        yield Measure("recall", f"Recall of {count} pairs, %", True, percent)
-
-    study, plan = converted.NAME, results.plan[converted.NAME]
-    for text in results.facts(study).get("texts", ()):
-        runs = results.runs(study=study, purpose="perplexity", text=text)
-        losses = {run["arm"]: dict(enumerate(run["losses"])) for run in runs}
-        yield Measure(study, f"Loss on {text}", False, losses)
-    for length, _ in plan["passkey_texts"]:
-        runs = results.runs(study=study, purpose="passkeys", length=length)
-        hits = {run["arm"]: dict(enumerate(100 * np.ravel(run["hits"]))) for run in runs}
-        yield Measure(study, f"Passkeys in {length:,} tokens, %", True, hits)
-    for run in results.runs(study=study, purpose="decoding"):
-        speeds = {arm: dict(enumerate(x[-1])) for arm, x in run["tokens_per_second"].items()}
-        yield Measure(study, f"Tokens a second at {plan['decoding_lengths'][-1]:,}", True, speeds)
-
-
-def _pairs(results: Results, study: str) -> list[tuple[str, str]]:
-    if study == converted.NAME:
-        return [
-            (converted.slots_name(count), other)
-            for count in results.plan[study]["slot_counts"]
-            for other in (converted.ORIGINAL, converted.window_name(count))
-        ]
-    standard = [arm.name for arm in arms.STANDARD]
-    own = [name for name in results.values["arms"] if name not in standard]
-    return [(arm, other) for arm in (arms.SLOTS, *own) for other in standard if other != arm]
+        yield Measure("recall", f"Recall of {count} pairs, %", True, percent, pairs)
 
 
 def interval(differences: Sequence[float]) -> tuple[float, float, float]:
@@ -105,6 +84,13 @@ def interval(differences: Sequence[float]) -> tuple[float, float, float]:
         return mean, -math.inf, math.inf
     half = student_quantile(count - 1) * float(np.std(differences, ddof=1)) / math.sqrt(count)
     return mean, mean - half, mean + half
+
+
+def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float, float]:
+    """The ratio of two paired sums, and its 95% interval by the delta method."""
+    ratio = float(parts.sum() / wholes.sum())
+    _, low, high = interval(((parts - ratio * wholes) / wholes.mean()).tolist())
+    return ratio, ratio + low, ratio + high
 
 
 def student_quantile(freedom: int) -> float:
