@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tests.hub.samples import snapshot
 from zeropoint import Tensor, ZeroPoint, ZeroPointError, conversion
 from zeropoint.cli.commands import zeropoint
-from zeropoint.conversion import budgets, progress, texts
+from zeropoint.conversion import budgets, fitting, progress, texts
 from zeropoint.conversion.fitting import fit_read, fit_write
 from zeropoint.conversion.observer import Notes, Observer
 from zeropoint.data import load_examples
@@ -42,7 +42,9 @@ def make(tokenizer, model_type="llama", seed=0):
 
 @pytest.fixture
 def run(tokenizer, tmp_path, monkeypatch):
-    """Runs the command on a BF16 model in the folder `base`."""
+    """Runs the command on a BF16 model in the folder `base`. The fit is cut short."""
+    monkeypatch.setattr(fitting, "_GATE_STEPS", 20)
+    monkeypatch.setattr(fitting, "_TERM_STEPS", 3)
     monkeypatch.chdir(tmp_path)
     make(tokenizer).save_pretrained("base", dtype="bfloat16")
     Path("text.txt").write_text(TEXT, encoding="utf-8")
@@ -200,6 +202,14 @@ def test_the_command_writes_a_model_that_its_parameters_rebuild(run):
     for name in "model.safetensors", "config.json":
         assert Path("rebuilt", name).read_bytes() == Path("whole", name).read_bytes()
     assert ZeroPoint.from_pretrained("whole").context is None
+
+
+def test_parameters_from_the_first_release_still_assemble():
+    """That release wrote the folder, and in it the first logits of this last token."""
+    frozen = Path(__file__).parents[2] / "frozen"
+    model = conversion.assemble(frozen / "conversion", frozen / "format1/llama")
+    expected = json.loads((frozen / "conversion/expected.json").read_text())
+    np.testing.assert_allclose(model(np.arange(48)[None]).data[0, -1, :8], expected, atol=1e-4)
 
 
 def test_parameters_refuse_another_base(run, tokenizer):
