@@ -35,8 +35,8 @@ def change_tensors(path, change):
         ({"num_hidden_layers": 1}, "unexpected: model.layers.1"),
         ({"vocab_size": 97}, r"embed_tokens.weight is \(96, 32\), not \(97, 32\)"),
         ({"vocab_size": 2**31 - 1, "hidden_size": 2**20}, "needs at least .* of memory"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
-        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"zeropoint_format": 3}, "Upgrade"),
     ],
@@ -219,8 +219,8 @@ def test_an_adapter_never_names_a_base_that_has_other_weights(base, tmp_path):
 def test_numpy_holds_short_rows_by_columns_until_they_are_trained(base):
     with using_backend("numpy"):
         model, ids = ZeroPoint.from_pretrained(base), random_ids(1, 9)
-        joined = model.model.layers[0].mlp._gate_and_up
-        assert joined.arrays()[0].flags.f_contiguous
+        fused = model.model.layers[0].mlp._gate_and_up
+        assert fused.weight().data.flags.f_contiguous
         np.testing.assert_allclose(model(ids).data, tiny_model()(ids).data, atol=1e-4)
         model.finetune(PAIRS, steps=1)
-        assert joined.arrays()[0].flags.c_contiguous
+        assert fused.weight().data.flags.c_contiguous

@@ -52,7 +52,7 @@ def test_eval_takes_several_files_after_one_flag(base, tmp_path):
     ("arguments", "variables", "message"),
     [
         (["generate", "me/absent", "Hi"], {}, "me/absent"),
-        (["generate", "me/absent", "Hi", "--top-p", "2"], {}, "top_p"),
+        (["generate", "me/absent", "Hi", "--top-p", "2"], {}, "--top-p"),
         (["info"], {"ZEROPOINT_BACKEND": "cuda"}, "ZEROPOINT_BACKEND"),
         (["info"], {"ZEROPOINT_THREADS": "0"}, "ZEROPOINT_THREADS"),
     ],

@@ -118,6 +118,7 @@ class Pretrained(Module, ABC):
         always float32. `num_slots` resizes the memory of a slot model. `base` is a repo or a
         folder to apply an adapter to, in place of the model that the adapter names.
         """
+        dtype = checks.choice("dtype", dtype, {name: name for name in ("auto", *DTYPES)})
         access = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
         found = checkpoint.find(source, base, revision=revision, subfolder=subfolder, **access)
         return cls._load(found, dtype, num_slots)
@@ -125,7 +126,6 @@ class Pretrained(Module, ABC):
     @classmethod
     def _load(cls, found: Checkpoint, dtype: str, num_slots: int | None) -> Self:
         """The small files are read first, so that a fault in them shows before a long download."""
-        dtype = checks.choice("dtype", dtype, {name: name for name in ("auto", *DTYPES)})
         found.set_num_slots(num_slots)
         model = checkpoint.init_empty(cls, found.config, dtype)
         found.report_unused()

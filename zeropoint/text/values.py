@@ -38,7 +38,8 @@ def cell_text(value: Any, part: str) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise ZeroPointError(
-            f"the {part} has {value[error.start]!a}, which is half of a character. Remove it."
+            f"the {part} has {value[error.start]!a}, which is half of a character or a byte that "
+            "was not decoded. Remove it, or check the encoding of the terminal or file."
         ) from error
     return value
 
