@@ -23,7 +23,7 @@ TINY = plan.Plan(
     converted=plan.Converted(
         (plan.Reading(384, (24,), 1, 1, even_slots=True),),
         plan.Stream(1024, 4, ({"num_slots": 24}, {"num_slots": 24, "slot_decay": 0})),
-        timed_lengths=(8, 16),
+        timed_lengths=(16, 32, 48),
         timed_turns=3,
     ),
 )

@@ -1,6 +1,5 @@
 """The study of a converted model: its arms and figures, resuming it, and replacing it."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -78,7 +77,7 @@ def test_a_stopped_study_goes_on_and_replaces_nothing_else(
     assert "not finished" not in text and f"replaces one of {len(earlier)} runs" in text
     assert len(calls) == 5 + 1 + 2 and runs(finished, False) == others
     assert [each["runs"] for each in Results.read(finished).values["replaced"]] == [earlier]
-    assert runs(finished, True)[2]["arms"] == earlier[2]["arms"]  # the same first text
+    assert runs(finished, True)[3]["arms"] == earlier[3]["arms"]  # the same first text
     audit.verify(finished)
 
 
@@ -89,9 +88,8 @@ def test_there_is_nothing_to_replace_it_with(finished, documents):
 
 def test_an_even_model_on_short_documents(slot_model, documents):
     model = conversion.with_settings(ZeroPoint.from_pretrained(slot_model), slot_budgets=None)
-    sizes = dataclasses.replace(plan.FULL.converted, timed_turns=0)
     study = converted.ConvertedStudy(
-        sizes, model, {"notes": [text[:150] for text in documents[:4]]}
+        plan.FULL.converted, model, {"notes": [text[:150] for text in documents[:4]]}
     )
     results = Results({"plan": {}, "facts": {}, "runs": []})
     study.enter(results, replace=False)

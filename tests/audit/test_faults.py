@@ -167,7 +167,7 @@ def budgets(results):
 CONVERTED_EDITS = [
     ("One version", lambda r: r.runs(purpose="stream")[0]["software"].update(commit="other")),
     ("The same targets", lambda r: arm(r, "24 slots").update(targets="other")),
-    ("Speeds are", lambda r: r.values["runs"].remove(r.runs(purpose="timing")[0])),
+    ("Speeds are", lambda r: r.plan["converted"].update(timed_turns=2)),
     ("Each rival has", lambda r: arm(r, "uneven window for 24").update(state_bytes=1)),
     ("Each rival has", lambda r: arm(r, "24 slots").update(state_bytes=10**6)),
     ("A window has", lambda r: budgets(r)["uneven window for 24"].reverse()),

@@ -96,12 +96,9 @@ class ConvertedStudy:
                 ({"purpose": "probe", "arm": x}, functools.partial(self._probe, x))
                 for x in sorted(probed)
             ),
+            ({"purpose": "timing"}, functools.partial(self._time, timed)),
             *readings,
             *self._stream(),
-            *(
-                ({"purpose": "timing", "turn": turn}, functools.partial(self._time, timed))
-                for turn in range(plan.timed_turns)
-            ),
         ]
 
     def enter(self, results: Results, replace: bool) -> None:
@@ -169,38 +166,36 @@ class ConvertedStudy:
         return beside | probes.of_model(model, ids, _PROBED_POSITIONS)
 
     def _time(self, models: Arms) -> Run:
-        """The arms take turns on one text. The last block before each length is decoded.
+        """The arms read one text side by side. Give their tokens a second in each turn.
 
-        A block has one write to the slots. All other tokens are prefilled.
+        Before each length, every turn decodes one block, which has one write to the slots. The
+        other tokens are prefilled, in chunks that are dealt to the turns in rotation.
         """
-        block, lengths = self._model.config["block_size"], self._plan.timed_lengths
+        lengths, turns = self._plan.timed_lengths, self._plan.timed_turns
+        block, dealer = self._model.config["block_size"], itertools.cycle(range(turns))
         caches = {name: model.new_cache() for name, model in models.items()}
-        prefill = dict.fromkeys(models, 0.0)
-        decoding: dict[str, list[float]] = {name: [] for name in models}
+        tokens = np.zeros((1 + len(lengths), turns))  # prefill, then decoding at each length
+        seconds = {name: np.zeros_like(tokens) for name in models}
 
-        def seconds(name: str, pieces: Sequence[list[int]]) -> float:
-            clock = time.perf_counter()
-            for piece in pieces:
-                models[name]._predictor.next_logits([piece], caches[name])
-            return time.perf_counter() - clock
+        def read(pieces: Sequence[list[int]], row: int, turn: int) -> None:
+            tokens[row, turn] += sum(map(len, pieces))
+            for name, model in models.items():
+                clock = time.perf_counter()
+                for piece in pieces:
+                    model._predictor.next_logits([piece], caches[name])
+                seconds[name][row, turn] += time.perf_counter() - clock
 
         for cache in caches.values():
             cache.reserve(lengths[-1])
-        for done, length in itertools.pairwise([0, *lengths]):
-            unread, decoded = (
-                self._timed[done : length - block],
-                self._timed[length - block : length],
-            )
-            for start, name in itertools.product(range(0, len(unread), PREFILL_CHUNK), models):
-                prefill[name] += seconds(name, [unread[start : start + PREFILL_CHUNK]])
-            for name in models:
-                decoding[name].append(block / seconds(name, [[token] for token in decoded]))
-        prefilled = lengths[-1] - block * len(lengths)
-        return {
-            "arms": {
-                x: {"prefill": prefilled / prefill[x], "decoding": decoding[x]} for x in models
-            }
-        }
+        for row, (done, length) in enumerate(itertools.pairwise([0, *lengths]), 1):
+            ids = self._timed[done:length]
+            size = min(block, len(ids) // (turns + 1))
+            unread, decoded = ids[: -size * turns], ids[-size * turns :]
+            for start in range(0, len(unread), PREFILL_CHUNK):
+                read([unread[start : start + PREFILL_CHUNK]], 0, next(dealer))
+            for turn in range(turns):
+                read([[token] for token in decoded[turn * size :][:size]], row, turn)
+        return {"tokens_per_second": {name: (tokens / seconds[name]).tolist() for name in models}}
 
 
 def _texts(documents: Sequence[np.ndarray], length: int) -> Iterator[tuple[np.ndarray, bool]]:

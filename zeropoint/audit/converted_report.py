@@ -79,7 +79,7 @@ def _conduct(results: Results) -> Iterator[Item]:
         ],
         "hashes of each text and its questions, recorded before the first run",
     )
-    turns = len(results.runs(study=NAME, purpose="timing"))
+    turns = results.plan[NAME]["timed_turns"]
     yield "Speeds are from at least three interleaved turns", turns >= LEAST_SEEDS, str(turns), []
 
 
@@ -168,17 +168,13 @@ def measures(results: Results) -> Iterator[Measure]:
         for kind in KINDS:
             found = {a: dict(enumerate(100 * _scores(runs, a, kind).mean(axis=1))) for a in names}
             yield Measure(NAME, f"{kind.title()} {where}, %", True, found, pairs)
-    if runs := results.runs(study=NAME, purpose="timing"):
-        length, (original, slots) = results.plan[NAME]["timed_lengths"][-1], runs[0]["arms"]
-        for name, index in ("Prefill up to", 0), ("Decoding at", -1):
-            speeds = {arm: dict(enumerate(_speeds(runs, arm)[index])) for arm in (original, slots)}
+    for run in results.runs(study=NAME, purpose="timing"):
+        length, speeds = results.plan[NAME]["timed_lengths"][-1], run["tokens_per_second"]
+        original, slots = speeds
+        for name, row in ("Prefill up to", 0), ("Decoding at", -1):
+            found = {arm: dict(enumerate(rows[row])) for arm, rows in speeds.items()}
             name = f"{name} {length:,}, tokens a second"
-            yield Measure(NAME, name, True, speeds, [(slots, original)])
-
-
-def _speeds(runs: Sequence[Run], arm: str) -> np.ndarray:
-    """A row for prefill, then one for decoding at each length, with a column for each turn."""
-    return np.vstack([_scores(runs, arm, "prefill"), _scores(runs, arm, "decoding").T])
+            yield Measure(NAME, name, True, found, [(slots, original)])
 
 
 # Tables
@@ -257,8 +253,8 @@ def distances(results: Results, runs: Sequence[Run]) -> str:
     return table(["Arm", "Perplexity", "Facts", *ranges], rows)
 
 
-def timing(results: Results, runs: Sequence[Run]) -> str:
-    speeds = {arm: _speeds(runs, arm) for arm in runs[0]["arms"]}
+def timing(results: Results, run: Run) -> str:
+    speeds = {arm: np.array(rows) for arm, rows in run["tokens_per_second"].items()}
     rows = [[arm, *(spread(turns, 0) for turns in each)] for arm, each in speeds.items()]
     original, slots = speeds.values()
     rows.append(["ratio", *(spread(turns, 2) for turns in slots / original)])
@@ -285,7 +281,7 @@ def figures(results: Results) -> Iterator[Figure]:
             for arm in run["arms"]
         }
         yield Figure("stream.png", curves, "tokens back", "facts recalled, %")
-    if runs := results.runs(study=NAME, purpose="timing"):
-        lengths = results.plan[NAME]["timed_lengths"]
-        curves = {a: points(lengths, _speeds(runs, a)[1:].mean(axis=1)) for a in runs[0]["arms"]}
+    for run in results.runs(study=NAME, purpose="timing"):
+        lengths, speeds = results.plan[NAME]["timed_lengths"], run["tokens_per_second"]
+        curves = {arm: points(lengths, np.mean(rows[1:], axis=1)) for arm, rows in speeds.items()}
         yield Figure("decoding.png", curves, "tokens read", "tokens a second")
