@@ -26,8 +26,10 @@ def plot_curves(path: str | PathLike[str], curves: Mapping[str, Curve], x: str, 
         axes.plot(*zip(*points, strict=True), marker="o" if len(points) <= 30 else None)[0]
         for points in drawn.values()
     ]
-    labels = [axes.set_xlabel(x), axes.set_ylabel(y), *axes.legend(lines, list(drawn)).get_texts()]
-    for label in labels:
+    # A long legend would cover the curves, so it goes beside them.
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(lines) > 5 else {}
+    legend = axes.legend(lines, list(drawn), **beside)
+    for label in axes.set_xlabel(x), axes.set_ylabel(y), *legend.get_texts():
         label.set_parse_math(False)  # A "$" in a user's name is a dollar sign.
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
