@@ -44,6 +44,8 @@ class RunFolder:
         with ExitStack() as stack:
             with self.writing():
                 is_new = not self.path.exists()
+                if not (is_new or self.path.is_dir()):
+                    raise ZeroPointError(f"Can't write in {self.path}: it is a file, not a folder.")
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(self.path))
             try:
