@@ -7,6 +7,7 @@ from types import ModuleType
 from zeropoint.base.errors import ZeroPointError
 
 _EXTRAS = {"numba": "fast", "matplotlib": "plot", "mpi4py": "mpi"}
+_EXTRAS |= {"starlette": "serve", "uvicorn": "serve"}
 
 
 def is_installed(package: str) -> bool:
