@@ -38,6 +38,7 @@ from zeropoint.text.batching import as_texts, encode_each
 from zeropoint.training.objectives.base import TrainingObjective, map_rows
 
 if TYPE_CHECKING:
+    from zeropoint.data.files import Dataset
     from zeropoint.training.config import TrainConfig
 
 # An adapter has no config.json, and PEFT's config has no place for labels.
@@ -212,7 +213,7 @@ class Bert(BertNetwork, Pretrained):
                 "base model holds. Train it again with that part in modules_to_save."
             )
 
-    def _objective(self, given: TrainConfig) -> TrainingObjective:
+    def _objective(self, given: TrainConfig, data: Dataset) -> TrainingObjective:
         from zeropoint.training.objectives.encoder import Classification, MaskedWords
 
         has_labels = given.label_column or given.new_head or self.classifier is not None

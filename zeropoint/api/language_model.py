@@ -36,6 +36,7 @@ from zeropoint.nn.parameter import deferred_weights
 
 if TYPE_CHECKING:
     from zeropoint.data import Examples
+    from zeropoint.data.files import Dataset
     from zeropoint.training.config import TrainConfig
     from zeropoint.training.objectives.next_token import NextToken
 
@@ -113,7 +114,7 @@ class ZeroPoint(Pretrained):
                 self.lm_head = Linear(width, vocab_size, bias=False).eval()
         return found
 
-    def _objective(self, given: TrainConfig) -> NextToken:
+    def _objective(self, given: TrainConfig, data: Dataset) -> NextToken:
         from zeropoint.training.objectives.next_token import NextToken  # Generation needn't wait.
 
         return NextToken(self, self._require_tokenizer(), next(iter(self._end_tokens()), None))

@@ -32,7 +32,7 @@ class Preset:
 
     def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> ModelTask:
         """Training `model` on `data`, with this preset's settings as the defaults."""
-        return replace(model._task(data, val_data, self.defaults), preset=self.defaults)
+        return replace(model._task(data, val_data), preset=self.defaults)
 
 
 PRESETS = {

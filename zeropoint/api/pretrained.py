@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
     from zeropoint.api.task import ModelTask
     from zeropoint.data import Data, Examples
+    from zeropoint.data.files import Dataset
     from zeropoint.training.config import TrainConfig
     from zeropoint.training.objectives.base import TrainingObjective
 
@@ -89,8 +90,8 @@ class Pretrained(Module, ABC):
         """Take on the heads that an adapter was made for."""
 
     @abstractmethod
-    def _objective(self, given: TrainConfig) -> TrainingObjective:
-        """What this model learns from data, with these settings."""
+    def _objective(self, given: TrainConfig, data: Dataset) -> TrainingObjective:
+        """What this model learns from this data, with these settings."""
 
     def _keep_chat_format(self, examples: Examples) -> None:
         """Before training on `examples`, take on the format of their conversations."""
@@ -251,20 +252,20 @@ class Pretrained(Module, ABC):
 
         given = TrainConfig.checked(settings)
         output = Output(out, resume, overwrite, push, private)
-        history = finetune(self._task(data, val_data, given), given, output)
+        history = finetune(self._task(data, val_data), given, output)
         if out is not None and not settings.get("dry_run"):
             self._saved_in(out)
         return history
 
-    def _task(self, data: Data, val_data: Data | None, given: TrainConfig) -> ModelTask:
+    def _task(self, data: Data, val_data: Data | None) -> ModelTask:
         from zeropoint.api.task import ModelTask
 
         hooks = (lambda: self._spec, self._restore, self._keep_chat_format)
-        return ModelTask(self, *hooks, self._objective(given), data, val_data)
+        return ModelTask(self, *hooks, self._objective, data, val_data)
 
     def _evaluate(self, data: Data, given: TrainConfig) -> dict[str, float]:
         """How well the model does on `data`, by the measures of its objective."""
-        return self._task(data, None, given).score(given)
+        return self._task(data, None).score(given)
 
     def add_adapter(
         self,

@@ -15,7 +15,7 @@ from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.data import Data, Examples
-from zeropoint.data.files import select_data, training_data
+from zeropoint.data.files import Dataset, select_data, training_data
 from zeropoint.hub.layout import FORMAT_KEY
 from zeropoint.hub.source import Source
 from zeropoint.models.weights import fingerprint
@@ -35,13 +35,27 @@ class ModelTask:
     spec: Callable[[], CheckpointSpec]  # asked each time, as a run may give the model a new head
     restore: Callable[[Source], None]  # loads a checkpoint of this run into the model
     keep_format: Callable[[Examples], None]  # has the model generate as these examples teach it to
-    objective: TrainingObjective
+    objective_for: Callable[[TrainConfig, Dataset], TrainingObjective]
     data: Data
     val_data: Data | None
     preset: TrainConfig = field(default_factory=TrainConfig)  # overrides the objective's defaults
 
     def __post_init__(self) -> None:
         self.loaded_from = self.spec().provenance.loaded
+
+    def find_data(self, given: TrainConfig) -> None:
+        fraction = given.val_fraction
+        if self.val_data is not None and fraction:
+            raise ZeroPointError(
+                f"Give {option('val_data')} or {option('val_fraction')}, not both."
+            )
+        self._data, self._val_data = training_data(
+            self.data, self.val_data, given.encoding, use_validation_files=fraction is None
+        )
+        self._choose_objective(given)
+
+    def _choose_objective(self, given: TrainConfig) -> None:
+        self.objective = self.objective_for(given, self._data)
         self.usual_steps = self.objective.usual_steps
         self._stack = self.objective.network.model
 
@@ -62,17 +76,9 @@ class ModelTask:
         return self._rows(self._training), None if held_out is None else self._rows(held_out)
 
     def _split(self, config: TrainConfig) -> tuple[Examples, Examples | None]:
-        fraction = config.val_fraction
-        if self.val_data is not None and fraction:
-            raise ZeroPointError(
-                f"Give {option('val_data')} or {option('val_fraction')}, not both."
-            )
-        data, val_data = training_data(
-            self.data, self.val_data, config.encoding, use_validation_files=fraction is None
-        )
-        examples = self.objective.examples(data, config)
-        if val_data is not None:
-            return examples, self.objective.examples(val_data, config)
+        examples, fraction = self.objective.examples(self._data, config), config.val_fraction
+        if self._val_data is not None:
+            return examples, self.objective.examples(self._val_data, config)
         if fraction is None:  # Enough to see a trend, and too few to take long or be missed.
             fraction = min(0.05, 200 / len(examples)) if len(examples) >= 20 else 0
         kept, held_out = examples.split(fraction, config.seed or 0)
@@ -150,9 +156,11 @@ class ModelTask:
 
     def score(self, given: TrainConfig) -> dict[str, float]:
         """How well the model does on the data, with no training."""
+        self._data = select_data(self.data, "test", given.encoding)
+        self._choose_objective(given)
         objective, config = self.objective, given.over(self.defaults(given))
         objective.check_scorable()
-        examples = objective.examples(select_data(self.data, "test", config.encoding), config)
+        examples = objective.examples(self._data, config)
         most_tokens = micro_batch_tokens(token_bytes(self._stack))
         batches = RowBatches(examples.lengths, config.batch_size or 1, None, most_tokens)
         means = evaluate(self.model, self._rows(examples).objective, batches, True)

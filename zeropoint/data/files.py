@@ -65,8 +65,12 @@ def open_inputs(data: Data, *, quiet: bool = False) -> tuple[list[Input], list[R
     dataset = select_data(data)
     if dataset.notes and not quiet:
         notice("\n".join(dataset.notes))
-    names = (str(x.path) if isinstance(x, TextFile) else "The list" for x in dataset.inputs)
-    return dataset.inputs, [Report(name) for name in names]
+    return dataset.inputs, [Report(name_of(source)) for source in dataset.inputs]
+
+
+def name_of(source: Input) -> str:
+    """What messages call an input."""
+    return "The list" if isinstance(source, list) else str(source.path)
 
 
 def _paths(data: Dataset) -> set[Path]:

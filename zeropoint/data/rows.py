@@ -7,12 +7,13 @@ from typing import Any
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.data.columns import HeaderTest, Row
 from zeropoint.data.decoding import TextFile
+from zeropoint.data.files import Dataset, name_of
 from zeropoint.data.folders import format_of
 from zeropoint.data.json_rows import read_json_values
 from zeropoint.data.report import Report
 from zeropoint.data.table_rows import MissingHeaderError, read_table_rows
 
-__all__ = ["MissingHeaderError", "Row", "holds_rows", "read_rows"]
+__all__ = ["MissingHeaderError", "Row", "first_row", "holds_rows", "read_rows"]
 
 
 def holds_rows(file: TextFile) -> bool:
@@ -21,6 +22,22 @@ def holds_rows(file: TextFile) -> bool:
         return known != "text"
     with file.open() as text:
         return re.match(r'\s*(\[\s*)?\{\s*"', text.read(1000)) is not None
+
+
+def first_row(data: Dataset, is_header: HeaderTest) -> Mapping[str, Any]:
+    """The values of the first row, which show what kind of data this is. Empty if there is none.
+
+    A table has no rows unless `is_header` accepts one of its first lines.
+    """
+    for source in data.inputs:
+        if isinstance(source, list) or holds_rows(source):
+            rows = read_rows(source, is_header, Report(name_of(source)))
+            try:
+                if values := next((row.values for row in rows if row.values), None):
+                    return values
+            except MissingHeaderError:
+                break
+    return {}
 
 
 def read_rows(source: TextFile | list[Any], is_header: HeaderTest, report: Report) -> Iterator[Row]:

@@ -62,6 +62,9 @@ class Task(Protocol):
     loaded_from: Source | None
     usual_steps: int  # by default, the data is read until there are this many, or ten times
 
+    def find_data(self, given: TrainConfig) -> None:
+        """Choose the files, and the objective that their rows call for. This comes first."""
+
     def defaults(self, given: TrainConfig) -> TrainConfig:
         """The settings for those that `given` leaves open."""
 
@@ -186,6 +189,7 @@ class _Job:
         elif run.resume:
             notice("There is no checkpoint to resume, so the run starts from the beginning.")
         config = given.over(earlier)
+        task.find_data(config)
         config = config.over(task.defaults(config)).completed()
 
         # A template may write the date into every example, so a run keeps its first one.
