@@ -60,6 +60,14 @@ def attention_cases():
             yield normal(2, time, 10, head_dim), *where, 0.2, window
 
 
+def bidirectional_cases():
+    for lengths, head_dim in ([1], 16), ([17, 3, 16], 32), ([150, 40], 16), ([5, 2], 6):
+        mask = np.arange(time := max(lengths)) < np.array(lengths)[:, None]
+        mask[-1] = rng.permutation(mask[-1])  # Padding may lie anywhere.
+        for bias, window in itertools.product((None, normal(2, 2 * time - 1)), (time, 0, 5)):
+            yield 2 * normal(sum(lengths), 6, head_dim), mask, bias, window, 0.0, 0
+
+
 def slot_entries(size, head_dim):
     return Entries(*normal(2, 2, 3, size, head_dim), 1 + normal(2, 3, size, 4) ** 2)
 
@@ -147,6 +155,7 @@ CASES = {
         (normal(2, time, (8 - 2 * kv) * d), normal(2, time, 8, d), kv, 0.2, NO_WINDOW, 0.0, 0)
         for time, d, kv in WHOLE
     ],
+    "bidirectional_attention": bidirectional_cases(),
     "cached_attention": attention_cases(),
     "cached_slot_attention": slot_attention_cases(),
     "route": [(*slot_entries(n, 6), normal(3, 12), m) for n, m in [(2, 1), (24, 19), (77, 30)]],

@@ -52,7 +52,10 @@ _INERT_KEYS = (
     *("use_cache", "return_dict*", "output_*", "attn_implementation", "gradient_checkpointing"),
     *("chunk_size_feed_forward", "pretraining_tp", "reorder_and_upcast_attn", "torchscript"),
     # Heads that we don't load, and the old spelling of rope_type.
-    *("summary_*", "pooler_*", "directionality", "rope_*.type"),
+    *("summary_*", "pooler_*", "directionality", "rope_*.type", "qa_dropout"),
+    # Of encoders: how transformers starts and runs one, and what a reranker's logit is shown as.
+    *("initializer_cutoff_factor", "tie_weights_", "deterministic_flash_attn", "sparse_pred*"),
+    *("reference_compile", "repad_logits_with_grad", "sbert_ce_*", "sentence_transformers"),
 )
 # And those that are inert with just this value.
 _INERT_VALUES: dict[str, Any] = {
@@ -267,6 +270,8 @@ def write(
     for name, values in spec.files.items():
         (staging / name).parent.mkdir(exist_ok=True)
         write_json(staging / name, values)
+    for name, fixed in spec.tensors.items():
+        write_tensors(staging / name, fixed)
     if spec.tokenizer is not None:
         spec.tokenizer.save(staging)
     card = Card(

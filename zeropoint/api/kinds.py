@@ -7,6 +7,7 @@ from typing import NoReturn
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.models.architectures import model_types
+from zeropoint.models.encoders.families import ENCODERS
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ ENCODER = Kind(
 
 def kind_of(config: Settings) -> Kind:
     """The kind that a config's `model_type` belongs to."""
-    return ENCODER if config.choice("model_type", [*model_types(), "bert"]) == "bert" else DECODER
+    model_type = config.choice("model_type", [*model_types(), *ENCODERS])
+    return ENCODER if model_type in ENCODERS else DECODER
 
 
 def require_kind(config: Settings, wanted: Kind) -> None:

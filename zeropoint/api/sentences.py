@@ -1,42 +1,39 @@
-"""One vector for a text, made as the files of a sentence-transformers repo say."""
+"""Reading how to embed from the files of a sentence-transformers repo, and keeping those files."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from zeropoint.api.checkpoint import report_unread
+from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, parse_json
-from zeropoint.hub.layout import POOLING_FOLDER
+from zeropoint.hub.layout import DENSE_FOLDER, POOLING_FOLDER
 from zeropoint.hub.source import Source
+from zeropoint.hub.tensors import TensorFiles
+from zeropoint.models.encoders.embedder import ACTIVATIONS, Dense, Embedder, normalized
+from zeropoint.nn.module import check_shapes
 
 MODULES = "modules.json"
 _POOLING = f"{POOLING_FOLDER}/config.json"
 _TEXT = "sentence_bert_config.json"
 _GENERAL = "config_sentence_transformers.json"
 _TOKENIZER = "tokenizer_config.json"
+_STEPS = ("Dense", "Normalize")  # the modules that may follow the pooling
+_MOST_MODULES = 64
 
 # Keys of those files that don't change what sentence-transformers' `encode` returns.
 _INERT_KEYS = (
-    *("__version__", "similarity_fn_name", "prompts.*", "include_prompt", "unpad_inputs"),
+    *("__version__", "similarity_fn_name", "unpad_inputs"),
     *("*embedding_dimension", "pooling_mode_*", "query_length", "document_length"),
 )
 _TEXT_OUTPUT = {"method": "forward", "method_output_name": "last_hidden_state"}
 
-# Each takes a text's states, (tokens, width). Several are joined in this order.
-_POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(axis=0),
-    "mean": lambda states: states.mean(axis=0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(axis=0) / len(states) ** 0.5,
-    "weightedmean": lambda states: np.average(states, 0, np.arange(1, len(states) + 1)),
-    "lasttoken": lambda states: states[-1],
-}
+# The older files' flag for each mode. Several modes are joined in this order.
 _FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -47,106 +44,150 @@ _FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Pooling:
-    """The defaults are those for a repo with no such files: the mean, not normalised."""
-
-    modes: tuple[str, ...] = ("mean",)
-    normalize: bool = False
-    max_length: int | None = None
-    lowercase: bool = False
-    prompt: str = ""
-    truncate_dim: int | None = None
-
-    def prepared(self, text: str) -> str:
-        """The text to tokenize."""
-        text = (self.prompt + text).strip()
-        return text.lower() if self.lowercase else text
-
-    def __call__(self, hidden: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """The packed states of texts that begin at `starts` to (texts, modes * width)."""
-        texts = np.split(hidden, starts[1:])
-        pooled = [[_POOLS[mode](states) for mode in self.modes] for states in texts]
-        vectors = np.array(pooled, np.float32).reshape(len(texts), -1)
-        if self.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors[:, : self.truncate_dim]
-
-
 class SentenceFiles:
-    """The pooling that `source` asks for, and its `files`, which are kept to be saved again.
+    """The embedder that `source` asks for, on an encoder of this `width`.
 
-    A setting that can't be honoured is an error only in `pooling`, as the model may still classify.
+    Its JSON `files`, and the `tensors` of its Dense modules by folder, are kept to be saved again.
+    A setting that can't be honoured is an error only in `embedder`, as the model may yet classify.
     """
 
-    def __init__(self, source: Source | None = None) -> None:
+    def __init__(self, width: int, source: Source | None = None) -> None:
         self.files: dict[str, Any] = {}
-        self._pooling, self._fault = Pooling(), ""
-        if source is None:
+        self.tensors: dict[str, dict[str, np.ndarray]] = {}
+        self._embedder, self._fault, self._width = Embedder(width), "", width
+        if source is None or not (modules := _read_modules(source)):
             return
-        if modules := _read_modules(source):
-            self._keep_files(source, modules)
+        self._keep_files(source, modules)
         try:
-            self._pooling = self._read_pooling(source, [_kind(module) for module in modules])
+            self._embedder = self._read_embedder(source, modules)
         except ZeroPointError as error:
             self._fault = str(error)
 
-    def pooling(self) -> Pooling:
+    def embedder(self) -> Embedder:
         if self._fault:
             raise ZeroPointError(self._fault)
-        return self._pooling
+        return self._embedder
+
+    def spell_out(self, max_length: int) -> None:
+        """If there are no files, make those that say what is done without them."""
+        kinds = {"Transformer": "", "Pooling": POOLING_FOLDER}
+        self.files = self.files or {
+            MODULES: [
+                {
+                    "idx": n,
+                    "name": str(n),
+                    "path": path,
+                    "type": f"sentence_transformers.models.{k}",
+                }
+                for n, (k, path) in enumerate(kinds.items())
+            ],
+            _POOLING: {"word_embedding_dimension": self._width, _FLAGS["mean"]: True},
+            _TEXT: {"max_seq_length": max_length},
+        }
 
     def _keep_files(self, source: Source, modules: list[dict[str, Any]]) -> None:
         self.files[MODULES] = modules
         for name in (_TEXT, _GENERAL):
             if (values := source.read_json(name)) is not None:
                 self.files[name] = values
-        for module in modules:
-            if _kind(module) == "Pooling":
-                self.files[_POOLING] = source.read_json(f"{module['path']}/config.json") or {}
+        general = self.files.get(_GENERAL, {})
+        if general.get("model_type") == "CrossEncoder" and general.get("default_prompt_name"):
+            notice(
+                f"{_GENERAL} in {source.name} has a default_prompt_name, which rerank and classify "
+                "don't use. Put that prompt before the query yourself."
+            )
+        for number, module in enumerate(modules):
+            kind, path = _kind(module), module["path"]
+            if kind == "Pooling":
+                self.files[_POOLING] = source.read_json(f"{path}/config.json") or {}
                 module["path"] = POOLING_FOLDER
-            elif _kind(module) not in ("Transformer", "Normalize"):
+            elif kind == "Dense" and path and source.has(f"{path}/model.safetensors"):
+                module["path"] = folder = f"{number}{DENSE_FOLDER}"
+                self.files[f"{folder}/config.json"] = source.read_json(f"{path}/config.json") or {}
+                weights = TensorFiles(source, f"{path}/model")
+                self.tensors[folder] = {name: weights.read(name) for name in weights.shapes}
+            elif kind not in ("Transformer", "Normalize"):
+                fault = "with no model.safetensors" if kind == "Dense" else "which ZeroPoint lacks"
                 notice(
-                    f"{source.name} has a {_kind(module):.40} module, which ZeroPoint lacks: the "
-                    "model can't embed, and a saved copy won't hold that module's files."
+                    f"{source.name} has a {kind:.40} module, {fault}: the model can't embed, and a "
+                    "saved copy won't hold that module's files."
                 )
 
-    def _read_pooling(self, source: Source, kinds: list[str]) -> Pooling:
-        if not kinds:
-            return Pooling()
-        if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            raise ZeroPointError(
-                f"{MODULES} in {source.name} lists {listing(kinds)}. ZeroPoint embeds with "
-                "Transformer, Pooling and an optional Normalize only. Pick another model."
-            )
+    def _read_embedder(self, source: Source, modules: list[dict[str, Any]]) -> Embedder:
         pooling, text, general = configs = [
             Settings(self.files.get(name, {}), f"{name} in {source.name}")
             for name in (_POOLING, _TEXT, _GENERAL)
         ]
         general.only(model_type="SentenceTransformer")
+        kinds = [_kind(module) for module in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_STEPS):
+            raise ZeroPointError(
+                f"{MODULES} in {source.name} lists {listing(kinds)}. ZeroPoint embeds with "
+                "Transformer, Pooling, and then any Dense and Normalize only. Pick another model."
+            )
         text.only(transformer_task="feature-extraction", module_output_name="token_embeddings")
         text.section("modality_config").section("text").only(**_TEXT_OUTPUT)
-        for module in self.files[MODULES][2:]:
+        modes, steps = _modes(pooling), list[Callable[[Tensor], Tensor]]()
+        width = len(modes) * self._width
+        for module in modules[2:]:
             name = f"{module['path']}/config.json"
-            values = source.read_json(name) if module["path"] else None
-            configs.append(normalize := Settings(values or {}, f"{name} in {source.name}"))
-            normalize.only(
+            values = self.files.get(name) or (source.read_json(name) if module["path"] else None)
+            configs.append(step := Settings(values or {}, f"{name} in {source.name}"))
+            step.only(
                 module_input_name="sentence_embedding", module_output_name="sentence_embedding"
             )
-        prompt = general.section("prompts").get(str(general.get("default_prompt_name", "")), "")
-        if prompt:
-            pooling.only(include_prompt=True)
-        result = Pooling(
-            _modes(pooling),
-            "Normalize" in kinds,
+            if _kind(module) == "Dense":
+                steps.append(dense := _dense(step, self.tensors.get(module["path"]), width))
+                width = len(dense.weight)
+            else:
+                steps.append(normalized)
+        prompts = _prompts(general)
+        result = Embedder(
+            min(general.integer("truncate_dim", width), width),
+            modes,
+            tuple(steps),
             _max_length(source, text),
             text.flag("do_lower_case"),
-            str(prompt),
-            general.get("truncate_dim", None) and general.integer("truncate_dim"),
+            prompts,
+            prompts.get(str(general.get("default_prompt_name", "")), ""),
+            pooling.flag("include_prompt", True),
         )
         for config in configs:
             report_unread(config, _INERT_KEYS)
         return result
+
+
+def _dense(config: Settings, tensors: dict[str, np.ndarray] | None, inputs: int) -> Dense:
+    if tensors is None:
+        raise ZeroPointError(
+            f"The Dense module of {config.where} has no model.safetensors, and ZeroPoint opens no "
+            "pickles. Load and save the model with sentence-transformers to get that file."
+        )
+    if config.integer("in_features") != inputs:
+        config.refuse("in_features", f"the module before it gives {inputs} numbers")
+    outputs, has_residual = config.integer("out_features"), config.flag("use_residual")
+    shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, inputs)}
+    if config.flag("bias", True):
+        shapes["linear.bias"] = (outputs,)
+    if has_residual and inputs != outputs:
+        shapes["residual.weight"] = (outputs, inputs)
+    found = {name: values.shape for name, values in tensors.items()}
+    check_shapes(shapes, found, f"The Dense module's weights don't match {config.where}")
+    package, _, activation = str(config.get("activation_function", "torch.Tanh")).rpartition(".")
+    if activation not in ACTIVATIONS or package.partition(".")[0] != "torch":
+        config.refuse("activation_function", f"ZeroPoint has torch's {', '.join(ACTIVATIONS)}")
+    held = {name: Tensor(np.asarray(values, np.float32)) for name, values in tensors.items()}
+    bias, projection = held.get("linear.bias"), held.get("residual.weight")
+    return Dense(held["linear.weight"], bias, activation, has_residual, projection)
+
+
+def _prompts(general: Settings) -> dict[str, str]:
+    prompts = general.get("prompts", {})
+    if not isinstance(prompts, dict) or not all(
+        isinstance(x, str | None) for x in prompts.values()
+    ):
+        general.refuse("prompts", "it must give a string for each name")
+    return {name: prompt or "" for name, prompt in prompts.items()}
 
 
 def _max_length(source: Source, text: Settings) -> int | None:
@@ -160,11 +201,13 @@ def _max_length(source: Source, text: Settings) -> int | None:
 def _read_modules(source: Source) -> list[dict[str, Any]]:
     try:
         modules = parse_json(source.read_text(MODULES) or "[]", f"{MODULES} in {source.name}")
+        if len(modules) > _MOST_MODULES:
+            raise ValueError
         return [{**module, "type": module["type"], "path": module["path"]} for module in modules]
     except (ValueError, TypeError, KeyError) as error:
         raise ZeroPointError(
-            f"{MODULES} in {source.name} must be a JSON list of modules, each with a type and a "
-            "path. Repair it, or get a new copy."
+            f"{MODULES} in {source.name} must be a JSON list of up to {_MOST_MODULES} modules, "
+            "each with a type and a path. Repair it, or get a new copy."
         ) from error
 
 
@@ -174,8 +217,8 @@ def _kind(module: dict[str, Any]) -> str:
 
 def _modes(config: Settings) -> tuple[str, ...]:
     """Newer files name the modes, and older ones have a flag for each."""
-    named = config.get("pooling_mode", None) or [m for m in _POOLS if config.flag(_FLAGS[m])]
+    named = config.get("pooling_mode", None) or [m for m in _FLAGS if config.flag(_FLAGS[m])]
     modes = tuple(map(str, named if isinstance(named, list) else [named]))
-    if not modes or not set(modes) <= _POOLS.keys():
-        config.refuse("pooling_mode", f"it must be among {', '.join(_POOLS)}")
+    if not modes or not set(modes) <= _FLAGS.keys():
+        config.refuse("pooling_mode", f"it must be among {', '.join(_FLAGS)}")
     return modes

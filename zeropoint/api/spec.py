@@ -25,6 +25,7 @@ class CheckpointSpec:
     backbone: Module  # the part that an adapter leaves to its base model
     heads: Mapping[str, Module] = field(default_factory=dict)  # an adapter holds these whole
     files: Mapping[str, Any] = field(default_factory=dict)  # further JSON files, by name
+    tensors: Mapping[str, Any] = field(default_factory=dict)  # further fixed weights, by folder
     task_type: str | None = "CAUSAL_LM"  # in PEFT
     pipeline_tag: str = "text-generation"  # on the Hub
     usage: str = "language_model"  # the template of the card's example

@@ -1,7 +1,6 @@
 """A pretrained model, its objective and a user's data, as the `Task` that a run trains."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -90,7 +89,7 @@ class ModelTask:
         return kept, held_out
 
     def _rows(self, examples: Examples) -> Rows:
-        loss = functools.partial(self.objective.loss, examples)
+        loss = self.objective.bound(examples)
         return Rows(loss, examples.lengths, examples.fingerprint)
 
     def show(self, count: int, each_kind: bool = False) -> dict[int, str]:

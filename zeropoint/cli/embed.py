@@ -23,12 +23,16 @@ from zeropoint.data.labelled import read_row_texts
 @encoding_flag
 @click.option("--out", required=True, metavar="FILE.npy", type=Path, help="Where the vectors go.")
 @click.option("--text-column", help="The column of texts.  [default: text or sentence]")
+@click.option("--prompt", help="Goes before each text.  [default: the model's default prompt]")
+@click.option("--prompt-name", help="One of the model's own prompts, such as query.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE.npy if it exists.")
 def command(
     load: Callable[..., Bert],
     data: list[Path],
     out: Path,
     text_column: str | None,
+    prompt: str | None,
+    prompt_name: str | None,
     encoding: str | None,
     overwrite: bool,
 ) -> None:
@@ -39,7 +43,7 @@ def command(
         raise ZeroPointError(f"{out} exists. Choose another name, or pass --overwrite.")
     texts = read_row_texts(select_data(data, encoding=encoding), text_column)
     with _replacing(out) as file:
-        vectors = load(Bert).embed(texts)
+        vectors = load(Bert).embed(texts, prompt, prompt_name)
         np.save(file, vectors)
     notice(f"Saved an array of shape {vectors.shape} in {out}.")
 

@@ -20,7 +20,7 @@ from zeropoint.training.config import TrainConfig
 def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **flags: Any) -> None:
     """Score MODEL on your files: on all of a text, and on the answers of pairs and chats.
 
-    A BERT classifier is scored on the rows' labels, and another BERT model on masked words.
+    A BERT model is scored on the rows' labels, on anchors and positives, or on masked words.
     """
     config = TrainConfig.checked(flags)
     results = load()._evaluate(data, config)

@@ -19,6 +19,7 @@ from zeropoint.cli.options import PathsCommand, data_flag, training_flags, with_
 def command(load: Callable[[], Pretrained], **flags: Any) -> None:
     """Train MODEL further on your own files.
 
-    A BERT model learns the classes in --label-column, or without it, to guess masked words.
+    A BERT model learns the classes in --label-column; or embeddings, from rows with an anchor and
+    a positive; or else to guess masked words.
     """
     load().finetune(**flags)

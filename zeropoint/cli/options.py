@@ -143,11 +143,12 @@ reading_flags = together(
         "--batch-size",
         int,
         "Examples in a batch, over all threads.",
-        f"4, or 32 for a classifier and 16 for masked words; {_PRESETS}",
+        f"4, or 32 for BERT and 16 for masked words; {_PRESETS}",
     ),
     _flag("--text-column", str, "The column of plain text.", "text"),
     _flag("--prompt-column", str, "The column of prompts.", "prompt, or a name like it"),
     _flag("--completion-column", str, "The column of answers.", "completion, or a name like it"),
+    click.option("--pair-column", help="The column of each pair's second text, for a BERT model."),
     click.option("--label-column", help="The column of classes, for a BERT classifier."),
     encoding_flag,
 )

@@ -1,4 +1,4 @@
-"""Rows that each stay one example: a text to embed, or a text with its label."""
+"""Rows that each stay one example: a text to embed, or a text or a pair with its label."""
 
 import re
 from collections import Counter
@@ -20,22 +20,33 @@ from zeropoint.data.files import Data, Input, open_inputs
 from zeropoint.data.report import Report, counted, located, summary
 from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
 from zeropoint.functional.losses import IGNORED
-from zeropoint.text.batching import cut
+from zeropoint.text.batching import Fitter, Tokens
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.text.values import cell_text
 
 _USUAL_NAMES = {"text": ("text", "sentence"), "label": ("label", "labels")}
+_USUAL_PAIRS = (
+    *((f"{stem}{a}", f"{stem}{b}") for stem in ("text", "sentence") for a, b in ("12", "ab")),
+    *(("query", second) for second in ("document", "passage", "text")),
+    *(("question", second) for second in ("passage", "sentence", "answer")),
+    *(("text", "text_pair"), ("question1", "question2"), ("premise", "hypothesis")),
+)
 _ROW_NUMBERS = re.compile(r"|(.*[\W_])?(id|idx|index|key|uuid)|unnamed: \d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class _Wanted:
-    """For each part of a row, "text" and perhaps "label": the column that the user named."""
+    """For each part of a row, "text" and perhaps "pair" and "label": the column that was named."""
 
     named: Mapping[str, str | None]
 
     def recognise(self, names: Sequence[str]) -> dict[str, str] | None:
         """Which of `names` holds each part. The last part may be the last column left."""
+        if list(self.named) == ["text", "label"] and not self.named["text"]:
+            for pair in _USUAL_PAIRS:
+                texts = dict(zip(("text", "pair"), pair, strict=True))
+                if layout := _Wanted(texts | {"label": self.named["label"]}).recognise(names):
+                    return layout
         found = {}
         for part, name in self.named.items():
             columns = (find_column(names, x) for x in ([name] if name else _USUAL_NAMES[part]))
@@ -62,6 +73,16 @@ class _Wanted:
         )
 
 
+def has_labelled_pairs(names: Sequence[str], text: str | None, pair: str | None) -> bool:
+    """Whether these columns are two of texts, perhaps with the given names, and "label"."""
+    layout = _labelled(text, pair, "label").recognise(names)
+    return "pair" in (layout or ())
+
+
+def _labelled(text: str | None, pair: str | None, label: str | None) -> _Wanted:
+    return _Wanted({"text": text, **({"pair": pair} if pair else {}), "label": label})
+
+
 def read_row_texts(data: Data, column: str | None = None) -> list[str]:
     """The text of each row, or of each line of a text file. An empty cell keeps its place."""
     texts, wanted = [], _Wanted({"text": column})
@@ -85,26 +106,31 @@ def load_labelled(
     seq_len: int,
     text_column: str | None = None,
     label_column: str | None = None,
+    pair_column: str | None = None,
     labels: Sequence[str] | None = None,
 ) -> tuple[Examples, list[str]]:
     """Examples whose last label is the number of their row's, and the names of those numbers.
 
+    The first label of a pair is where its second segment starts, if the tokenizer marks that.
     Given `labels`, any other is an error. Else they are those of the data, in natural order.
     """
-    rows, known = [], set(labels or ())
-    wanted = _Wanted({"text": text_column, "label": label_column})
+    rows, known, fit = [], set(labels or ()), Fitter(tokenizer, seq_len)
+    wanted = _labelled(text_column, pair_column, label_column)
     inputs, reports = open_inputs(data)
     for source, report in zip(inputs, reports, strict=True):
         for parts, place in _parts(source, wanted, report):
             label = parts["label"].strip()
-            if not label or not parts["text"].strip():
+            if not all(cell.strip() for cell in parts.values()):
                 report.count("skipped for an empty text or label", place)
                 continue
             if labels and label not in known:
                 raise _unknown_label(f"{report.name}, {place}", label, labels)
-            if len(ids := tokenizer.encode(parts["text"])) > seq_len:
+            tokens, is_cut = fit(
+                (parts["text"], parts["pair"]) if "pair" in parts else parts["text"]
+            )
+            if is_cut:
                 report.count(f"cut to {seq_len} tokens", place)
-            rows.append((np.array(cut(ids, seq_len), np.int32), label))
+            rows.append((Tokens(np.array(tokens.ids, np.int32), tokens.second), label))
             report.rows += 1
     if not rows:
         raise ZeroPointError(f"The data has no row with a text and a label.\n{summary(reports)}")
@@ -158,7 +184,7 @@ def _rows(source: Input, wanted: _Wanted, report: Report) -> Iterator[Row]:
 
 
 def _cell(value: Any, part: str) -> str:
-    if part == "text":
+    if part != "label":
         return cell_text(value, part)
     if isinstance(value, list | tuple | dict):
         raise ZeroPointError(f"the label must be one name or number, but is {value!r:.60}.")
@@ -206,7 +232,8 @@ def _unknown_label(where: str, label: str, labels: Sequence[str]) -> ZeroPointEr
     )
 
 
-def _example(ids: np.ndarray, label: int) -> Example:
-    labels = np.full(len(ids), IGNORED)
+def _example(tokens: Tokens, label: int) -> Example:
+    labels = np.full(len(tokens.ids), IGNORED)
+    labels[0] = tokens.second or IGNORED
     labels[-1] = label
-    return Example(ids, labels, 0)
+    return Example(np.asarray(tokens.ids), labels, 0)

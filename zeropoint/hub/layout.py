@@ -8,7 +8,7 @@ from typing import Any
 from zeropoint.base.errors import ZeroPointError
 
 FORMAT = 1  # what is written, unless a reader of this format would misread it
-LATEST_FORMAT = 2  # adds slot_budgets
+LATEST_FORMAT = 2  # adds slot_budgets, and more families
 FORMAT_KEY = "zeropoint_format"
 CARD = "README.md"
 CONFIG = "config.json"
@@ -18,17 +18,22 @@ STATE = "trainer_state.json"
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FOLDER = "additional_chat_templates"
 POOLING_FOLDER = "1_Pooling"  # of sentence-transformers
+DENSE_FOLDER = "_Dense"  # the same, after the module's number
 # The largest tokenizer.json files in use are about a third of this.
 MAX_TEXT_BYTES = 100_000_000
 MOST_RANK = 4096  # of an adapter
 
 # What opens each `model_type` that is not a language model's, for errors to name.
 LOADERS = {
-    "bert": "Bert.from_pretrained",
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"),
+        "Bert.from_pretrained",
+    ),
     "zeropoint_ddpm": "DDPM.from_pretrained",
     "zeropoint_model": "Model.load",
 }
 
+_FIRST_TYPES = ("bert", "gpt2", "llama", "qwen2", "qwen3", "zeropoint")  # those that format 1 has
 # One safetensors file, one of its shards, or their index.
 _TENSORS = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
 _MODEL_FILE = re.compile(
@@ -36,7 +41,7 @@ _MODEL_FILE = re.compile(
     r"|(config|adapter_config|adapter_base|generation_config|tokenizer|tokenizer_config)\.json"
     rf"|chat_template\.jinja|{TEMPLATE_FOLDER}/[^/]+\.jinja"
     r"|(adapter_labels|modules|sentence_bert_config|config_sentence_transformers)\.json"
-    rf"|{POOLING_FOLDER}/config\.json"
+    rf"|{POOLING_FOLDER}/config\.json|\d+{DENSE_FOLDER}/(config\.json|model\.safetensors)"
 )
 _RESUME_FILE = re.compile(rf"optimizer{_TENSORS}|trainer_state\.json")
 
@@ -66,14 +71,15 @@ def is_checkpoint_file(name: str) -> bool:
 def checkpoint_files(folder: Path) -> list[str]:
     """The sorted names of the checkpoint's files in `folder`."""
     paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
-    paths += folder.glob(f"{POOLING_FOLDER}/*")
+    paths += [*folder.glob(f"{POOLING_FOLDER}/*"), *folder.glob(f"*{DENSE_FOLDER}/*")]
     names = (path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
     return sorted(filter(is_checkpoint_file, names))
 
 
 def format_of(config: Mapping[str, Any]) -> int:
     """The earliest format that can hold a model with this config."""
-    return FORMAT if config.get("slot_budgets") is None else 2
+    is_later = config.get("slot_budgets") is not None or config["model_type"] not in _FIRST_TYPES
+    return 2 if is_later else FORMAT
 
 
 def check_format(config: dict[str, Any], where: str) -> None:

@@ -31,9 +31,9 @@ class RMSNorm(Module):
 class LayerNorm(Module):
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
 
-    def __init__(self, width: int, eps: float = 1e-5) -> None:
+    def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         self.weight = self.add_weight("weight", (width,), "ones")
-        self.bias = self.add_weight("bias", (width,), "zeros")
+        self.bias = self.add_weight("bias", (width,), "zeros") if bias else None
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

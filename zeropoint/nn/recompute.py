@@ -11,10 +11,16 @@ from zeropoint.functional.random import generator, seeded
 from zeropoint.nn.module import Module
 
 
-def recomputed(function: Callable[[Tensor], Tensor], x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def recomputed(
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    params: Sequence[Tensor],
+    sources: Sequence[Tensor] | None = None,
+) -> Tensor:
     """`function(x)`, of which only x is kept. It must give the same result when it runs again.
 
-    `params` are all the other tensors that it reads and that may need a gradient.
+    `params` are all the other tensors that it reads and that may need a gradient. If some
+    are detached copies, `sources` has the tensors that get each one's gradient.
     """
     values = x.data
     with no_grad():
@@ -28,15 +34,20 @@ def recomputed(function: Callable[[Tensor], Tensor], x: Tensor, params: Sequence
             grad_enabled.reset(token)
         return [grads.get(id(leaf)) for leaf in (again, *params)]
 
-    return record(result, (x, *params), backward)
+    return record(result, (x, *(sources or params)), backward)
 
 
 def recomputed_layer(layer: Module, x: Tensor, *rest: Any) -> Tensor:
-    """`layer(x, *rest)`, keeping nothing but x for the backward pass, which runs it again."""
+    """`layer(x, *rest)`, keeping only its arguments for the backward pass, which runs it again."""
     seed = int(generator().integers(2**63))
+    # The second run must end at the tensors in `rest`, whose graph other layers may share.
+    shared = [value for value in rest if isinstance(value, Tensor)]
+    rest = tuple(Tensor(t.data, t.requires_grad) if isinstance(t, Tensor) else t for t in rest)
+    leaves = [value for value in rest if isinstance(value, Tensor)]
 
     def run(x: Tensor) -> Tensor:
         with seeded(seed):  # Both runs must drop the same elements.
             return layer(x, *rest)
 
-    return recomputed(run, x, layer.parameters())
+    params = layer.parameters()
+    return recomputed(run, x, [*params, *leaves], [*params, *shared])

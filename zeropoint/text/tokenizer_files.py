@@ -15,12 +15,23 @@ from zeropoint.text.tokenizer import ROLES, Tokenizer, reraise_unless_fault, tok
 
 _FILES_OF_OTHER_FORMATS = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
+_BERT_TOKENS = {
+    f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")
+}
+_ROBERTA_TOKENS = {
+    **dict.fromkeys(("bos_token", "cls_token"), "<s>"),
+    **dict.fromkeys(("eos_token", "sep_token"), "</s>"),
+    **{f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")},
+}
 # Special tokens that transformers' tokenizer classes assume, so files often leave them out.
 _CLASS_DEFAULTS = {
     "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "bert": {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    "bert": _BERT_TOKENS,
+    "roberta": _ROBERTA_TOKENS,
+    "xlmroberta": _ROBERTA_TOKENS,
+    "mpnet": _ROBERTA_TOKENS | {"unk_token": "[UNK]"},
 }
 _BERT_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
 # The keys of tokenizer_config.json that set BERT's normalizer, with the library's names for them.
@@ -115,7 +126,8 @@ def _read_word_pieces(source: Source, settings: Mapping[str, Any]) -> tokenizers
 def _class_family(settings: Mapping[str, Any], config: Mapping[str, Any]) -> str:
     """The tokenizer class that transformers would pick: "gpt2" for GPT2TokenizerFast."""
     name = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    return str(name or config.get("model_type")).lower().partition("tokenizer")[0]
+    family = str(name or config.get("model_type")).lower().partition("tokenizer")[0]
+    return {"distilbert": "bert", "xlm-roberta": "xlmroberta"}.get(family, family)
 
 
 def _as_gpt2(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
@@ -145,8 +157,21 @@ def _as_bert(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None
             setattr(backend.normalizer, _BERT_OPTIONS[key], settings[key])
 
 
+def _as_xlm_roberta(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    """Some files give a token for a space at the end of a text."""
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        scheme = "never" if settings.get("add_prefix_space") is False else "always"
+        steps = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        backend.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+
+
 # These classes of transformers build parts anew from the settings, whatever tokenizer.json says.
-_REBUILDERS = {"gpt2": _as_gpt2, "llama": _as_llama, "bert": _as_bert}
+_REBUILDERS = {
+    **dict.fromkeys(("gpt2", "roberta"), _as_gpt2),
+    **dict.fromkeys(("bert", "mpnet"), _as_bert),
+    "llama": _as_llama,
+    "xlmroberta": _as_xlm_roberta,
+}
 
 
 def _name_unused_keys(source: Source, settings: Mapping[str, Any], family: str) -> None:

@@ -26,7 +26,10 @@ SCHEDULES = {"cosine": optim.WarmupCosine, "linear": optim.WarmupLinear}
 # These don't change the steps that have been made, so a resumed run may give others.
 _MAY_CHANGE = ("steps", "epochs", "save_every", "recompute", "merge", "encoding")
 # The first release refuses a "recipe" that has these, so they are stored beside it.
-_LATER = ("encoding",)
+_LATER = (
+    "encoding",
+    "pair_column",
+)
 
 
 def _check_flag(name: str, value: object) -> None:
@@ -69,6 +72,7 @@ class TrainConfig:
     prompt_column: str | None = None
     completion_column: str | None = None
     label_column: str | None = None
+    pair_column: str | None = None
     new_head: bool | None = None
     encoding: str | None = None
     dry_run: bool | None = None

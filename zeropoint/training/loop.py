@@ -22,6 +22,7 @@ from zeropoint.nn.module import in_mode
 from zeropoint.optim import Updater
 from zeropoint.optim.updater import NotFinite
 from zeropoint.training.batches import Batches
+from zeropoint.training.coupled import by_micro_batch
 from zeropoint.training.saving import Snapshot
 from zeropoint.training.workers import LossOutput, Objective, Workers, means
 
@@ -114,7 +115,10 @@ class Loop:
                 # With a micro-batch's number this makes four, so it is no epoch's shuffling seed.
                 seed = [self.seed, self.position.step, 1]
                 local = parallel.local(micro_batches)
-                outputs = workers.differentiate(self.objective, local, self._trained(), seed)
+                shares = by_micro_batch(
+                    self.objective, micro_batches, local, workers, parallel, seed
+                )
+                outputs = workers.differentiate(shares, local, self._trained(), seed)
                 what = f"at step {self.position.step + 1}, in {len(micro_batches)} micro-batch(es)"
                 self.outputs = parallel.gather(what + ", ending an epoch" * ends_epoch, outputs)
                 statistics.average(sum(output.weight for output in outputs.values()))
@@ -186,7 +190,8 @@ def evaluate(
         for batch in _counted(batches) if progress else batches.epoch(0):
             micro_batches = batches.divide([batch], parallel.threads)
             local = parallel.local(micro_batches, count)
-            outputs.update(zip(local, workers.evaluate(objective, [*local.values()]), strict=True))
+            shares = by_micro_batch(objective, micro_batches, local, workers, parallel)
+            outputs.update(zip(local, workers.evaluate(shares, [*local.values()]), strict=True))
             count += len(micro_batches)
     return means(parallel.gather(f"validating on {count} micro-batch(es)", outputs))
 

@@ -63,6 +63,14 @@ class Workers:
                 lambda index: objective(micro_batches[index]), range(len(micro_batches)), [0]
             )
 
+    def forward(
+        self, function: Callable[[Any], Result], micro_batches: Mapping[int, Any], seed: list[int]
+    ) -> dict[int, Result]:
+        """Each micro-batch's result by its number, with the random numbers of `differentiate`."""
+        numbers = list(micro_batches)
+        results = self._map(lambda index: function(micro_batches[numbers[index]]), numbers, seed)
+        return dict(zip(numbers, results, strict=True))
+
     def differentiate(
         self,
         objective: Objective,

@@ -17,6 +17,14 @@ ROWS = [
     for topic, word in (("fruit", "fig"), ("pet", "cat"), ("sky", "sun"))
     for other in ("a", "be", "ox", "jazz", "my", "very", "k", "quiz")
 ]
+PAIRS = [
+    {"anchor": anchor, "positive": positive}
+    for anchor, positive in zip(
+        ("fig", "a cat", "sun", "my ox", "jazz", "k", "be very", "quiz"),
+        ("eat it", "pet", "sky", "yoke", "horn", "letter", "so", "ask"),
+        strict=True,
+    )
+]
 
 
 def load(kind, **options):

@@ -112,7 +112,7 @@ def test_a_missing_tensor_is_an_error(tmp_path):
         {"is_decoder": True},
         {"hidden_act": "relu"},
         {"num_attention_heads": 3},
-        {"model_type": "roberta"},
+        {"model_type": "deberta-v2"},
         {"id2label": {"0": "a", "2": "b"}},
     ],
 )

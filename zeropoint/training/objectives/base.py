@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -13,14 +14,14 @@ from zeropoint.autograd import Tensor
 from zeropoint.nn import Module, Parameter
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import in_mode
-from zeropoint.text.batching import Ids, padded
+from zeropoint.text.batching import Tokens
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.training.batches import RowBatches
-from zeropoint.training.workers import LossOutput, Workers
+from zeropoint.training.workers import LossOutput, Objective, Workers
 
 if TYPE_CHECKING:
     from zeropoint.data import Data, Examples
-    from zeropoint.models.encoder import BertNetwork
+    from zeropoint.models.encoders.network import BertNetwork
     from zeropoint.training.config import TrainConfig
 
 Network = TypeVar("Network")
@@ -50,6 +51,10 @@ class TrainingObjective(ABC, Generic[Network]):
     @abstractmethod
     def loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
         """The summed loss on one micro-batch: the examples with these numbers."""
+
+    def bound(self, examples: Examples) -> Objective:
+        """`loss` on these examples, as the loop takes it."""
+        return functools.partial(self.loss, examples)
 
     @abstractmethod
     def show(self, examples: Examples, row: int) -> str:
@@ -90,23 +95,26 @@ def perplexity(loss: float) -> float:
 
 
 def map_rows(
-    network: BertNetwork, read: Callable[[Tensor, np.ndarray], np.ndarray], rows: Sequence[Ids]
-) -> np.ndarray:
-    """What `read(hidden, mask)` makes of each row of ids, in evaluation mode.
+    network: BertNetwork,
+    read: Callable[[Tensor, np.ndarray], Iterable[Any]],
+    rows: Sequence[Tokens],
+) -> list[Any]:
+    """What `read(hidden, mask)` makes of each row, in evaluation mode.
 
     Rows of similar length run together, and each thread takes whole batches.
     """
     from tqdm import tqdm
 
-    def run(numbers: np.ndarray) -> np.ndarray:
-        ids, mask = padded([rows[number] for number in numbers])
-        result = read(network.model(ids, mask), mask)
-        bar.update(len(ids))
-        return result
+    def run(numbers: np.ndarray) -> None:
+        found = read(*network._read([rows[number] for number in numbers]))
+        results.update(zip(numbers.tolist(), found, strict=True))
+        bar.update(len(numbers))
 
-    batches = RowBatches(np.array([len(row) for row in rows]), len(rows), None, _TOKENS_AT_ONCE)
+    results: dict[int, Any] = {}
+    batches = RowBatches(np.array([len(row.ids) for row in rows]), len(rows), None, _TOKENS_AT_ONCE)
     bar = tqdm(total=len(rows), unit="text", leave=False, disable=None, delay=2)
     with bar, Workers() as workers, in_mode(network, training=False):
-        micro_batches = batches.divide(list(batches.epoch(0)), workers.threads)
-        results = np.concatenate(workers.evaluate(run, micro_batches))
-    return results[np.argsort(np.concatenate(micro_batches))]
+        workers.evaluate(
+            run, batches.divide(list(batches.epoch(0)), workers.threads) if rows else []
+        )
+    return [results[number] for number in range(len(rows))]

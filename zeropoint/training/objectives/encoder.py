@@ -17,9 +17,9 @@ from zeropoint.data.examples import format_example
 from zeropoint.data.labelled import load_labelled
 from zeropoint.functional.losses import IGNORED
 from zeropoint.functional.random import generator
-from zeropoint.models.encoder import LABEL_KEYS, BertNetwork
+from zeropoint.models.encoders.network import LABEL_KEYS, BertNetwork
 from zeropoint.nn import Parameter
-from zeropoint.text.batching import padded
+from zeropoint.text.batching import Tokens, padded
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.objectives.base import TrainingObjective, map_rows, perplexity
@@ -31,7 +31,9 @@ _ASKED = 0.15  # of the words, by BERT's rule
 _MASKED, _SWAPPED = 0.8, 0.1  # of those asked for; the rest are left as they are
 
 
-class _EncoderObjective(TrainingObjective[BertNetwork]):
+class EncoderObjective(TrainingObjective[BertNetwork]):
+    """What the objectives of encoders share. A subclass gives these defaults."""
+
     batch_size: int
     seq_len: int
 
@@ -58,7 +60,7 @@ class _EncoderObjective(TrainingObjective[BertNetwork]):
         return {key: value for key, value in model_config.items() if key not in of_head}
 
 
-class Classification(_EncoderObjective):
+class Classification(EncoderObjective):
     """Picking each row's label, with the model's own classifier or else a new one."""
 
     batch_size, seq_len, usual_steps = 32, 512, 500
@@ -66,10 +68,12 @@ class Classification(_EncoderObjective):
 
     def examples(self, data: Data, config: TrainConfig) -> Examples:
         network = self.network
-        own = None if config.new_head else network.labels
-        if own and not network._picks_one_label:
+        own = None if config.new_head or network.classifier is None else network.labels
+        if own and len(own) == 1 and network.config.get("problem_type") != "regression":
+            own = ["0", "1"]  # A reranker's one logit is the log-odds of 1.
+        elif own and not network._picks_one_label:
             raise ZeroPointError(
-                "This model's head doesn't pick one label of several, and ZeroPoint trains and "
+                "This model's head doesn't pick one label for a row, and ZeroPoint trains and "
                 f"scores only such heads. To train a new one, pass {option('new_head', True)}."
             )
         examples, self._labels = load_labelled(
@@ -78,14 +82,17 @@ class Classification(_EncoderObjective):
             seq_len=config.seq_len or network.context,
             text_column=config.text_column,
             label_column=config.label_column,
+            pair_column=config.pair_column,
             labels=self._labels or own,
         )
         return examples
 
     def loss(self, examples: Examples, rows: np.ndarray) -> LossOutput:
         texts, labels = _unzipped(examples, rows)
-        ids, mask = padded(texts)
-        logits = self.network._label_logits(self.network.model(ids, mask), mask)
+        hidden, mask = self.network._read(texts)
+        logits = self.network._label_logits(hidden, mask)
+        if logits.shape[1] == 1:
+            logits = F.concatenate([np.zeros_like(logits.data), logits], axis=1)
         return _cross_entropy(logits, labels, mask)
 
     def show(self, examples: Examples, row: int) -> str:
@@ -98,9 +105,9 @@ class Classification(_EncoderObjective):
 
     def start(self, config: TrainConfig, examples: Examples, is_resumed: bool) -> None:
         network = self.network
-        if config.new_head or network.labels is None:
+        if config.new_head or network.classifier is None:
             network.set_labels(self._labels or ())
-        if network._has_new_classifier and not is_resumed:
+        if network._has_new_classifier and network._picks_one_label and not is_resumed:
             notice(f"Starting a new classifier for {listing(map(repr, self._labels or ()))}.")
             self._init_classifier(examples)
 
@@ -118,7 +125,8 @@ class Classification(_EncoderObjective):
         count = max(_ROWS_FOR_A_START, 256 // len(present))
         chosen = [rng.permutation(np.flatnonzero(labels == label))[:count] for label in present]
         rows = np.concatenate(chosen)
-        features = map_rows(network, lambda *x: pooler(*x).data, [texts[row] for row in rows])
+        sample = [texts[row] for row in rows]
+        features = np.array(map_rows(network, lambda *read: pooler(*read).data, sample))
         means = np.array([features[labels[rows] == label].mean(axis=0) for label in present])
         centre = means.mean(axis=0)
         directions = means - centre
@@ -164,7 +172,7 @@ class Masker:
         return ids, labels
 
 
-class MaskedWords(_EncoderObjective):
+class MaskedWords(EncoderObjective):
     """Guessing hidden tokens from the rest of their text, as in BERT's pretraining."""
 
     batch_size, seq_len = 16, 128
@@ -174,6 +182,12 @@ class MaskedWords(_EncoderObjective):
             column = given.label_column
             flag = option("label_column", column) if column else option("new_head", True)
             raise ZeroPointError(f"That run trains a classifier. To resume it, pass {flag} again.")
+        network = self.network
+        if given.lora and network.word_head is None and not network.model.carries_word_head():
+            raise ZeroPointError(
+                "This model has no head for masked words, and its adapter couldn't hold a new one. "
+                f"Leave out {option('lora')}, or start from a model that has such a head."
+            )
         return super().defaults(given)
 
     def examples(self, data: Data, config: TrainConfig) -> Examples:
@@ -210,7 +224,7 @@ class MaskedWords(_EncoderObjective):
         )
         if network.word_head is None:
             notice("This model came without a head for masked words, so it gets a new one.")
-            network._add_word_head()
+            network._replace_head("word_head")
 
     def thread_bytes(self, trained: Sequence[Parameter]) -> int:
         return 4 * self.network.model.words.weight.size
@@ -226,10 +240,11 @@ class MaskedWords(_EncoderObjective):
             )
 
 
-def _unzipped(examples: Examples, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """The ids of these labelled examples, and the number of each one's label."""
+def _unzipped(examples: Examples, rows: np.ndarray) -> tuple[list[Tokens], np.ndarray]:
+    """The tokens of these labelled examples, and the number of each one's label."""
     pairs = [examples[row] for row in rows]
-    return [ids for ids, _ in pairs], np.array([labels[-1] for _, labels in pairs])
+    texts = [Tokens(ids, max(labels[0], 0) if len(ids) > 1 else 0) for ids, labels in pairs]
+    return texts, np.array([labels[-1] for _, labels in pairs])
 
 
 def _cross_entropy(logits: Tensor, labels: np.ndarray, mask: np.ndarray) -> LossOutput:

@@ -60,11 +60,11 @@ class NextToken(TrainingObjective[CausalLM]):
         self.end_token = end_token
 
     def defaults(self, given: TrainConfig) -> TrainConfig:
-        if given.label_column or given.new_head:
+        if given.label_column or given.pair_column or given.new_head:
             raise ZeroPointError(
-                f"{option('label_column')} and {option('new_head')} are for BERT classifiers, and "
-                "this is a language model. Fine-tune a BERT model, or have this one write the "
-                f"label, with {option('prompt_column')} and {option('completion_column')}."
+                f"{option('label_column')}, {option('pair_column')} and {option('new_head')} are "
+                "for BERT models, and this is a language model. Fine-tune one, or have this write "
+                f"the label, with {option('prompt_column')} and {option('completion_column')}."
             )
         seq_len, lr = min(self.network.model.context or 512, 512), 1e-3 if given.lora else 1e-4
         return TrainConfig(batch_size=4, seq_len=seq_len, lr=lr, save_every=100)

@@ -1,0 +1,1 @@
+"""The networks of encoders: a file for each family, and what they share."""
