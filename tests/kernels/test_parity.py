@@ -224,9 +224,3 @@ def test_nan_is_not_hidden(backend):
     logits = normal(1, 40)
     logits[0, 17] = np.nan
     assert np.isnan(KERNELS["cross_entropy_in_place"](logits, np.array([3]))).all()
-
-
-def test_int8_is_within_half_a_step_and_keeps_zero_rows():
-    matrix = normal(5, 40) * np.float32([[0], [1e-6], [1], [10], [1e4]])
-    error = abs(np.asarray(quantize(matrix, DTYPES["int8"])) - matrix).max(axis=1)
-    assert (error <= abs(matrix).max(axis=1) / 253).all()

@@ -71,14 +71,17 @@ def test_a_chat_cache_changes_no_reply(model):
         messages.append({"role": "assistant", "content": reply})
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_narrow_weights_compute_what_their_values_would(model, dtype, backend, tmp_path):
     model.save_pretrained(tmp_path)
     narrow, ids = ZeroPoint.from_pretrained(tmp_path, dtype=dtype), random_ids(1, 60)
-    assert narrow.lm_head.weight.dtype.name == dtype
+    assert narrow.lm_head.weight.dtype.name == dtype.replace("int4", "int8")
+    assert dtype in {parameter.dtype.name for parameter in narrow.parameters()}
     model.load_state_dict(narrow.state_dict())
     for length in (1, 5, 60):
-        close(narrow(ids[:, :length]).data, model(ids[:, :length]).data)
+        found, expected = narrow(ids[:, :length]).data, model(ids[:, :length]).data
+        allowed = 1e-5 if dtype == "bfloat16" else 0.05  # Integer products round their inputs too.
+        assert np.linalg.norm(found - expected) < allowed * np.linalg.norm(expected)
 
 
 def test_a_training_step_stays_in_float32(model, backend, tmp_path):

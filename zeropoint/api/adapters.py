@@ -22,7 +22,7 @@ from zeropoint.hub.layout import (
 )
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
-from zeropoint.models.weights import WeightNames
+from zeropoint.models.weights import WeightNames, quantized_as
 from zeropoint.nn import Module, Parameter, lora, seeded
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.module import check_shapes
@@ -93,8 +93,8 @@ def merge(model: Module, spec: CheckpointSpec) -> None:
     """Fold the adapters into the weights."""
     if not lora.adapters(model):
         raise ZeroPointError("This model has no adapter to merge.")
-    if any(parameter.dtype == "int8" for parameter in model.parameters()):
-        notice("The merged weights keep int8's rounding. Load with dtype auto to avoid that.")
+    if dtype := quantized_as(model):
+        notice(f"The merged weights keep {dtype}'s rounding, which an unquantized base avoids.")
     with spec.provenance.same_function(model):
         lora.merge(model)
 

@@ -70,6 +70,7 @@ class ZeroPoint(Pretrained):
             self.lm_head = Linear(
                 width, vocab_size, False, normal(config.number("initializer_range"))
             )
+            self.lm_head.weight._sensitive = True
         self.eval()
 
     embed = classify = fill_mask = wrong_kind(DECODER)

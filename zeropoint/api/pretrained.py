@@ -115,9 +115,10 @@ class Pretrained(Module, ABC):
     ) -> Self:
         """Load a model or a PEFT adapter from a Hub repo or a folder, with its tokenizer.
 
-        `dtype` is how weights are held: "auto", "float32", "bfloat16" or "int8". Arithmetic is
-        always float32. `num_slots` resizes the memory of a slot model. `base` is a repo or a
-        folder to apply an adapter to, in place of the model that the adapter names.
+        `dtype` is how weights are held: "auto", "float32", "bfloat16", "int8" or "int4". The last
+        two multiply in integers, and all other arithmetic is float32. `num_slots` resizes the
+        memory of a slot model. `base` is a repo or a folder to apply an adapter to, in place of the
+        model that the adapter names.
         """
         dtype = checks.choice("dtype", dtype, {name: name for name in ("auto", *DTYPES)})
         access = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}

@@ -17,7 +17,7 @@ from zeropoint.data import Data, Examples
 from zeropoint.data.files import Dataset, select_data, training_data
 from zeropoint.hub.layout import FORMAT_KEY
 from zeropoint.hub.source import Source
-from zeropoint.models.weights import fingerprint
+from zeropoint.models.weights import fingerprint, quantized_as
 from zeropoint.nn import Module, lora
 from zeropoint.training.batches import Footprint, RowBatches, micro_batch_tokens
 from zeropoint.training.config import TrainConfig
@@ -127,10 +127,10 @@ class ModelTask:
         if config.lora and out is not None:
             if Path(spec.provenance.address(spec.backbone).name) == out.resolve():
                 raise ZeroPointError(f"{out} holds the adapter's base model. Use another folder.")
-        elif not config.lora and any(p.dtype == "int8" for p in model.parameters()):
+        elif not config.lora and (dtype := quantized_as(model)):
             raise ZeroPointError(
-                "Training all weights would keep int8's rounding in them, and save no memory. "
-                f"Leave out {option('dtype', 'int8')}, or use {option('lora')}."
+                f"Training all weights would keep {dtype}'s rounding in them, and save no memory. "
+                f"Load the original without {option('dtype', dtype)}, or use {option('lora')}."
             )
 
     def start(self, config: TrainConfig, resumed: Source | None) -> None:

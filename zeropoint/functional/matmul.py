@@ -1,4 +1,4 @@
-"""Operations on a weight matrix, which may be held as float32, BF16 or int8."""
+"""Operations on a weight matrix, which may be held as float32, BF16, int8 or int4."""
 
 from typing import Any
 

@@ -20,11 +20,11 @@ import numpy as np
 
 from zeropoint.base.threads import using_threads
 from zeropoint.kernels.dispatch import KERNELS, Kernel, backend, compiled_version
-from zeropoint.kernels.formats import Int8Matrix
+from zeropoint.kernels.formats import QuantizedMatrix
 
 Shape = tuple[int, ...]
 
-_CONSTANTS = np.ndarray, Int8Matrix, weakref.ref
+_CONSTANTS = np.ndarray, QuantizedMatrix, weakref.ref
 
 
 class NotRecordable(Exception):

@@ -12,7 +12,15 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import require_memory
 from zeropoint.hub.tensors import TensorFiles
 from zeropoint.kernels.dispatch import backend
-from zeropoint.kernels.formats import BFLOAT16, DTYPES, Int8Matrix, by_columns, dequantize
+from zeropoint.kernels.formats import (
+    BFLOAT16,
+    DTYPES,
+    INT4,
+    QuantizedMatrix,
+    by_columns,
+    bytes_per_weight,
+    dequantize,
+)
 from zeropoint.nn import Module, Parameter
 from zeropoint.nn.linear import fused_groups
 from zeropoint.nn.module import check_shapes
@@ -81,12 +89,22 @@ def held_dtype(requested: str, stored: np.dtype) -> np.dtype:
 
 def held_bytes(model: Module, dtype: np.dtype) -> int:
     """About how much memory the weights take with the matrices held as `dtype`."""
-    return sum(p.size * (dtype.itemsize if p._quantizable else 4) for p in model.parameters())
+    return sum(
+        int(p.size * (bytes_per_weight(dtype, p._sensitive) if p._quantizable else 4))
+        for p in model.parameters()
+    )
+
+
+def quantized_as(model: Module) -> str | None:
+    """Either "int4" or "int8", if any weight is held in so few bits."""
+    found = (p.dtype.name for p in model.parameters() if isinstance(p.data, QuantizedMatrix))
+    return min(found, default=None)
 
 
 def require_room(model: Module, dtype: np.dtype, where: str) -> None:
     """Refuse a model whose weights would not fit in memory."""
-    advice = "Pick a smaller model." if dtype == np.int8 else "Try dtype int8, or a smaller model."
+    advice = f"Try dtype {'int4' if dtype == np.int8 else 'int8 or int4'}, or a smaller model."
+    advice = "Pick a smaller model." if dtype == INT4 else advice
     require_memory(held_bytes(model, dtype), f"Holding {where} as {dtype.name}", advice)
 
 
@@ -159,7 +177,11 @@ def fingerprint(model: Module, with_adapters: bool = False) -> str:
     for name, parameter in model.named_parameters():
         if with_adapters or ".adapter." not in name:
             data = parameter.data
-            data = data.values if isinstance(data, Int8Matrix) else data
-            for sample in (data[0], data[:, 0]) if data.ndim > 1 else (data,):
+            samples: tuple[np.ndarray, ...]
+            if isinstance(data, QuantizedMatrix):
+                samples = data.edges()
+            else:
+                samples = (data[0], data[:, 0]) if data.ndim > 1 else (data,)
+            for sample in samples:
                 digest.update(np.asarray(sample, np.float32).tobytes())
     return digest.hexdigest()

@@ -247,7 +247,7 @@ class Embedding(Layer):
         # No model has supplied a seed yet, so the table is seeded by its shape and name.
         with seeded(scope() or [*shape, *(name or "").encode()]):
             self.weight = self.add_weight("weight", shape, embeddings_initializer)
-        self.weight._quantizable = True
+        self.weight._quantizable = self.weight._sensitive = True
         self._initializer = embeddings_initializer
         self._first = None if scope() or deferring.get() else self.weight.data.copy()
 

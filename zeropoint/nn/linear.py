@@ -5,8 +5,8 @@ from typing import Any
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
-from zeropoint.functional.shapes import record_joined
-from zeropoint.kernels.formats import stack_rows
+from zeropoint.functional.shapes import concatenate, record_joined
+from zeropoint.kernels.formats import format_of, stack_rows
 from zeropoint.nn.initializers import Initializer
 from zeropoint.nn.module import Module
 from zeropoint.nn.parameter import Parameter
@@ -40,7 +40,8 @@ class FusedLinear:
     """Runs Linear layers that read the same input as one matmul, with their results side by side.
 
     The layers keep their own parameters, names and adapters. Their weights become slices of one
-    array, so the fused matrix costs no memory and sees every update.
+    array, so the fused matrix costs no memory and sees every update. Weights of different formats
+    are multiplied one by one.
     """
 
     def __init__(self, *layers: Linear) -> None:
@@ -50,15 +51,17 @@ class FusedLinear:
         self._weights, self._biases = _Stack(), _Stack()
 
     def __call__(self, x: Tensor) -> Tensor:
+        if (weight := self.weight()) is None:
+            return concatenate([layer(x) for layer in self.layers], -1)
         biases = [layer.bias for layer in self.layers if layer.bias is not None]
-        result = F.linear(x, self.weight(), self._biases.of(biases) if biases else None)
+        result = F.linear(x, weight, self._biases.of(biases) if biases else None)
         for layer, start in self._starts:
             if layer.adapter is not None:
                 result = layer.adapter(x, result, start)
         return result
 
-    def weight(self) -> Tensor:
-        """The layers' weights, which from now on lie in one array."""
+    def weight(self) -> Tensor | None:
+        """The layers' weights, which from now on lie in one array, if they have one format."""
         return self._weights.of([layer.weight for layer in self.layers])
 
 
@@ -70,16 +73,15 @@ class _Stack:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Stack, ()  # The copies of slices would no longer share memory.
 
-    def of(self, parts: list[Parameter]) -> Tensor:
+    def of(self, parts: list[Parameter]) -> Tensor | None:
         whole, slices = self._made
         if any(part.data is not data for part, data in zip(parts, slices, strict=False)):
             whole, _ = self._made = self._stack(parts)
-        return record_joined(whole, parts)
+        return None if whole is None else record_joined(whole, parts)
 
     def _stack(self, parts: list[Parameter]) -> tuple[Any, list[Any]]:
-        if len({part.dtype for part in parts}) > 1:
-            for part in parts:
-                part._dequantize()
+        if len({format_of(part.data) for part in parts}) > 1:
+            return None, [part.data for part in parts]
         whole: Any = stack_rows([part.data for part in parts])
         slices, start = [], 0
         for part in parts:

@@ -10,7 +10,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.kernels.formats import dequantize, quantize
+from zeropoint.kernels.formats import quantize
 
 deferring: ContextVar[bool] = ContextVar("deferring", default=False)
 
@@ -41,16 +41,17 @@ class Parameter(Tensor):
     """A weight. Set `requires_grad` to False to freeze it.
 
     `name` is its dotted path in the module that last listed it. A weight that is `_quantizable` is
-    read only by operations that accept BF16 and int8, so `data` may be held in those forms.
+    read only by operations that accept BF16 and integers, so `data` may be held in those forms. One
+    that is `_sensitive` keeps 8 bits in int4.
     `np.asarray(parameter, np.float32)` gives its values in any form.
     """
 
-    __slots__ = ("_quantizable", "name")
+    __slots__ = ("_quantizable", "_sensitive", "name")
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad)
         self.name = ""
-        self._quantizable = False
+        self._quantizable = self._sensitive = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -59,12 +60,9 @@ class Parameter(Tensor):
 
     def _assign(self, values: Any, dtype: np.dtype) -> None:
         """Take `values`, perhaps without a copy: as `dtype` if quantizable, else as float32."""
-        held: Any = quantize(values, dtype if self._quantizable else np.dtype(np.float32))
+        dtype = dtype if self._quantizable else np.dtype(np.float32)
+        held: Any = quantize(values, dtype, self._sensitive)
         self.data = held
-
-    def _dequantize(self) -> None:
-        """Hold the weight as ordinary floats. An update would be lost in the rounding of BF16."""
-        self.data = dequantize(self.data)
 
 
 _allowance: ContextVar[tuple[float, str]] = ContextVar("allowance", default=(math.inf, ""))

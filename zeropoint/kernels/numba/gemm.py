@@ -1,7 +1,7 @@
 """A GEMM for many rows on one thread, as training and a pipelined prefill need it.
 
-BLAS would have a quantized matrix dequantized into memory, and then pack it into the order that its
-inner loop reads. Here it is dequantized straight into that order: panels of 16 output columns,
+BLAS would have a BF16 matrix widened in memory, and then pack it into the order that its
+inner loop reads. Here it is widened straight into that order: panels of 16 output columns,
 against which six rows at a time keep twelve sums in registers.
 """
 
@@ -33,15 +33,11 @@ def gemm(
     out: np.ndarray,
     x: np.ndarray,
     weight: np.ndarray,
-    scales: np.ndarray,
     transpose: bool,
     bias: np.ndarray,
     residual: np.ndarray,
 ) -> None:
-    """out = x @ weight, or x @ weight.T if `transpose`, plus bias and residual unless empty.
-
-    `scales` belong to the weight's rows.
-    """
+    """out = x @ weight, or x @ weight.T if `transpose`, plus bias and residual unless empty."""
     flat = out.ravel()
     depth, columns = x.shape[1], out.shape[1]
     spare = np.empty(_DEPTH * _COLUMNS + WIDTH, np.float32)
@@ -52,9 +48,9 @@ def gemm(
         for top in range(0, depth, step):
             deep = min(step, depth - top)
             if transpose:
-                _pack_transposed(panels, weight, scales, left, wide, top, deep)
+                _pack_transposed(panels, weight, left, wide, top, deep)
             else:
-                _pack(panels, weight, scales, left, wide, top, deep)
+                _pack(panels, weight, left, wide, top, deep)
             before = flat if top else residual
             for row in range(0, len(x), 6):
                 for column in range(0, wide, WIDTH):
@@ -65,16 +61,14 @@ def gemm(
 
 
 @helper
-def _scaled(weight: np.ndarray, scales: np.ndarray, row: int, column: int) -> object:
-    values = load(weight, row * weight.shape[1] + column)
-    return values * splat(scales[row]) if weight.itemsize == 1 else values
+def _at(weight: np.ndarray, row: int, column: int) -> object:
+    return load(weight, row * weight.shape[1] + column)
 
 
 @helper
 def _pack(
     panels: np.ndarray,
     weight: np.ndarray,
-    scales: np.ndarray,
     left: int,
     wide: int,
     top: int,
@@ -84,15 +78,14 @@ def _pack(
         for column in range(0, wide, WIDTH):
             prefetch(weight, (top + k + 8) * weight.shape[1] + left + column)
             at = column * deep + k * WIDTH
-            store(panels, at, _scaled(weight, scales, top + k, left + column))
-            store(panels, at + LANES, _scaled(weight, scales, top + k, left + column + LANES))
+            store(panels, at, _at(weight, top + k, left + column))
+            store(panels, at + LANES, _at(weight, top + k, left + column + LANES))
 
 
 @helper
 def _pack_transposed(
     panels: np.ndarray,
     weight: np.ndarray,
-    scales: np.ndarray,
     left: int,
     wide: int,
     top: int,
@@ -105,14 +98,14 @@ def _pack_transposed(
             prefetch(weight, (first + LANES + k // LANES % 4) * weight.shape[1] + at)
             prefetch(weight, (first + LANES + k // LANES % 4 + 4) * weight.shape[1] + at)
             square = (
-                _scaled(weight, scales, first, at),
-                _scaled(weight, scales, first + 1, at),
-                _scaled(weight, scales, first + 2, at),
-                _scaled(weight, scales, first + 3, at),
-                _scaled(weight, scales, first + 4, at),
-                _scaled(weight, scales, first + 5, at),
-                _scaled(weight, scales, first + 6, at),
-                _scaled(weight, scales, first + 7, at),
+                _at(weight, first, at),
+                _at(weight, first + 1, at),
+                _at(weight, first + 2, at),
+                _at(weight, first + 3, at),
+                _at(weight, first + 4, at),
+                _at(weight, first + 5, at),
+                _at(weight, first + 6, at),
+                _at(weight, first + 7, at),
             )
             for index, line in enumerate(transposed(square)):
                 store(panels, (column - half) * deep + (k + index) * WIDTH + half, line)

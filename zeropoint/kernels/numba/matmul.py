@@ -1,4 +1,4 @@
-"""Matmuls with a weight that stays quantized until it is in a register.
+"""Matmuls with a weight that stays in BF16 until it is in a register. See also integer_matmul.py.
 
 Decoding is bound by how fast weights arrive from memory. Each thread reads its share as several
 streams that lie far apart, which keeps more requests in flight than one stream does.
@@ -7,8 +7,8 @@ streams that lie far apart, which keeps more requests in flight than one stream 
 import numpy as np
 
 from zeropoint.base.threads import thread_count
-from zeropoint.kernels.formats import BFLOAT16, Int8Matrix, Matrix
-from zeropoint.kernels.numba import gemm
+from zeropoint.kernels.formats import BFLOAT16, Matrix, QuantizedMatrix
+from zeropoint.kernels.numba import gemm, integer_matmul
 from zeropoint.kernels.numba.jit import NOTHING, as_rows, compiled, helper
 from zeropoint.kernels.numba.pool import in_numpy, launch, launch_parts
 from zeropoint.kernels.numba.simd import (
@@ -33,27 +33,31 @@ _LEAST_PART = 1 << 14  # Fewer weights than this aren't worth another thread.
 def linear(
     x: np.ndarray, weight: Matrix, bias: np.ndarray | None, residual: np.ndarray | None
 ) -> np.ndarray:
-    (values, scales), (outputs, width) = _stored(weight), weight.shape
+    values, (outputs, width) = _stored(weight), weight.shape
     is_few = values is not None and x.size <= _MOST_ROWS * width and width and not width % _STEP
     is_float32 = all(term is None or term.dtype == np.float32 for term in (bias, residual))
-    if not is_float32 or not (is_few or _suits_gemm(weight)):
+    if not is_float32 or not (is_few or isinstance(weight, QuantizedMatrix) or _suits_gemm(weight)):
         return in_numpy(matmul.linear, x, weight, bias, residual)
     result = np.empty((*x.shape[:-1], outputs), np.float32)
     bias, residual = (NOTHING if term is None else term.ravel() for term in (bias, residual))
-    if is_few:
-        operands = x.ravel(), values, scales, bias, residual, result.ravel()
+    if isinstance(weight, QuantizedMatrix):
+        integer_matmul.linear(as_rows(x), weight, bias, residual, as_rows(result))
+    elif is_few:
         parts = min(outputs * width // _LEAST_PART or 1, thread_count())
-        launch_parts(_linear, parts, *operands)
+        launch_parts(_linear, parts, x.ravel(), values, bias, residual, result.ravel())
     else:
-        launch(gemm.gemm, as_rows(result), as_rows(x), values, scales, True, bias, residual)
+        launch(gemm.gemm, as_rows(result), as_rows(x), values, True, bias, residual)
     return result
 
 
 def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
-    if not _suits_gemm(weight):
-        return in_numpy(matmul.linear_input_gradient, gradient, weight)
     result = np.empty((len(gradient), weight.shape[1]), np.float32)
-    gemm.gemm(result, as_rows(gradient), *_stored(weight), False, NOTHING, NOTHING)
+    if isinstance(weight, QuantizedMatrix):
+        integer_matmul.input_gradient(as_rows(gradient), weight, result)
+    elif _suits_gemm(weight):
+        gemm.gemm(result, as_rows(gradient), _stored(weight), False, NOTHING, NOTHING)
+    else:
+        return in_numpy(matmul.linear_input_gradient, gradient, weight)
     return result
 
 
@@ -73,24 +77,25 @@ def add_linear(
 
 
 def embedding(ids: np.ndarray, weight: Matrix) -> np.ndarray:
-    values, scales = _stored(weight)
-    if values is None or weight.shape[1] % LANES:
+    result, values = np.empty((*ids.shape, weight.shape[1]), np.float32), _stored(weight)
+    if isinstance(weight, QuantizedMatrix):
+        integer_matmul.look_up(ids.ravel(), weight, as_rows(result))
+    elif values is None or weight.shape[1] % LANES:
         return in_numpy(matmul.embedding, ids, weight)
-    result = np.empty((*ids.shape, weight.shape[1]), np.float32)
-    launch(_dequantize_rows, as_rows(result), values, scales, ids.ravel())
+    else:
+        launch(_widen_rows, as_rows(result), values, ids.ravel())
     return result
 
 
 def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
-    values, scales = _stored(weight)
-    if values is None or out.shape[1] % LANES:
+    if (values := _stored(weight)) is None or out.shape[1] % LANES:
         return in_numpy(matmul.dequantize_into, out, weight)
-    _dequantize_rows(out, values, scales, np.arange(len(out)))
+    _widen_rows(out, values, np.arange(len(out)))
 
 
 def _suits_gemm(weight: Matrix) -> bool:
     is_even = all(size and not size % gemm.WIDTH for size in weight.shape)
-    is_readable = _stored(weight)[0] is not None
+    is_readable = _stored(weight) is not None
     return is_even and is_readable and gemm.SUITS_THIS_CPU and thread_count() == 1
 
 
@@ -153,26 +158,21 @@ def _add_many_rows(out: np.ndarray, start: int, left: np.ndarray, right: np.ndar
                 store(out, at + index * LANES, sums)
 
 
-def _stored(weight: Matrix) -> tuple[np.ndarray | None, np.ndarray]:
-    """The arrays that the loops read, or None for a matrix that they can't."""
-    if isinstance(weight, Int8Matrix):
-        return weight.values, weight.scales
-    if not weight.flags.c_contiguous:
-        return None, NOTHING
+def _stored(weight: Matrix) -> np.ndarray | None:
+    """The array that the loops here read, or None for a matrix that they can't."""
+    if isinstance(weight, QuantizedMatrix) or not weight.flags.c_contiguous:
+        return None
     if weight.dtype == BFLOAT16:
-        return weight.view(np.uint16), NOTHING
-    return weight if weight.dtype == np.float32 else None, NOTHING
+        return weight.view(np.uint16)
+    return weight if weight.dtype == np.float32 else None
 
 
 @compiled
-def _dequantize_rows(
-    out: np.ndarray, values: np.ndarray, scales: np.ndarray, rows: np.ndarray
-) -> None:
+def _widen_rows(out: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
     width = out.shape[1]
     for index in range(len(rows)):
-        scale = splat(scales[rows[index]] if len(scales) else np.float32(1))
         for k in range(0, width, LANES):
-            store(out, index * width + k, load(values, rows[index] * width + k) * scale)
+            store(out, index * width + k, load(values, rows[index] * width + k))
 
 
 @compiled
@@ -181,7 +181,6 @@ def _linear(
     parts: int,
     x: np.ndarray,
     weight: np.ndarray,
-    scales: np.ndarray,
     bias: np.ndarray,
     residual: np.ndarray,
     out: np.ndarray,
@@ -194,18 +193,10 @@ def _linear(
         _several_rows(x, weight, first, last, out)
     for base in range(0, len(out), outputs):
         mine = out[base + first : base + last]
-        if len(scales):
-            _scale(mine, scales[first:last])
         if len(bias):
             _add(mine, bias[first:last])
         if len(residual):
             _add(mine, residual[base + first : base + last])
-
-
-@helper
-def _scale(out: np.ndarray, factors: np.ndarray) -> None:
-    for index in range(len(out)):
-        out[index] *= factors[index]
 
 
 @helper

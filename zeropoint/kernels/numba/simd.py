@@ -48,10 +48,16 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, arguments: Any, flags: Any = ()) -> Any:
+def call(builder: Any, name: str, result: Any, arguments: Any, flags: Any = ()) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, kind, name)
     return builder.call(function, arguments, fastmath=flags)
+
+
+def emit_prefetch(builder: Any, address: Any, is_reused: bool = False) -> None:
+    read, locality, is_data = _INT(0), _INT(2 * is_reused), _INT(1)
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, locality, is_data])
 
 
 def _repeated(builder: Any, number: Any) -> Any:
@@ -61,12 +67,10 @@ def _repeated(builder: Any, number: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """Eight elements as float32, from float32, int8, BF16 as uint16, or float16 as int16."""
+    """Eight elements as float32, from float32, BF16 as uint16, or float16 as int16."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = builder.load(_address(context, builder, array, *arguments), align=1)
-        if array.dtype == types.int8:
-            return builder.sitofp(stored, _FLOATS)
         if array.dtype == types.uint16:
             bits = builder.shl(builder.zext(stored, _INTS), ir.Constant(_INTS, [16] * LANES))
             return builder.bitcast(bits, _FLOATS)
@@ -74,12 +78,7 @@ def load(typing: Any, array: Any, index: Any) -> Any:
             return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
         return stored
 
-    if array.layout == "C" and array.dtype in (
-        types.float32,
-        types.int8,
-        types.uint16,
-        types.int16,
-    ):
+    if array.layout == "C" and array.dtype in (types.float32, types.uint16, types.int16):
         return _lanes(array, types.intp), generate
 
 
@@ -109,9 +108,7 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
-        read, once, is_data = _INT(0), _INT(0), _INT(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, once, is_data])
+        emit_prefetch(builder, _address(context, builder, array, *arguments))
 
     return types.void(array, types.intp), generate
 
@@ -161,7 +158,7 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, in one instruction where the CPU has it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, arguments)
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, arguments)
 
     return _lanes(_lanes, _lanes, _lanes), generate
 
@@ -172,7 +169,7 @@ def total(typing: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name, start = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
-        return _call(builder, name, ir.FloatType(), [start, arguments[0]], ("reassoc",))
+        return call(builder, name, ir.FloatType(), [start, arguments[0]], ("reassoc",))
 
     return types.float32(_lanes), generate
 
