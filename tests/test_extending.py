@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.tiny import PAIRS, change_json, random_ids, tiny_model
+from tests.tiny import PAIRS, change_json, random_ids, replay_of, tiny_model
 from zeropoint import Model, Sequential, Tensor, ZeroPoint, check_gradients, nn
 from zeropoint.optim import Optimizer
 
@@ -82,4 +82,4 @@ def test_an_architecture(added, tmp_path):
     cache = again.new_cache()
     stepwise = np.hstack([again(ids[:, [t]], cache=cache).data for t in range(12)])
     np.testing.assert_allclose(stepwise, model(ids).data, atol=1e-4)
-    assert abs(stepwise - before).max() > 1e-2 and cache.recorded.replay is not None
+    assert abs(stepwise - before).max() > 1e-2 and replay_of(cache) is not None

@@ -35,6 +35,12 @@ def random_ids(*shape):
     return np.random.default_rng(0).integers(1, 60, shape)
 
 
+def replay_of(cache):
+    """The decoding step that was last recorded on a cache."""
+    [recordings] = cache.recordings.values()
+    return list(recordings.replays.values())[-1]
+
+
 def write_rows(path, rows=PAIRS):
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return path

@@ -1,5 +1,6 @@
 """ZeroPoint as a contender, through the calls that a user makes."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.harness import rate
 from zeropoint import ZeroPoint, no_grad, optim
-from zeropoint.inference.generation import Generation
-from zeropoint.inference.sampling import Options
+from zeropoint.inference.generation import in_order
 from zeropoint.training.batches import RowBatches, micro_batch_tokens
 from zeropoint.training.loop import Loop
 from zeropoint.training.objectives.base import token_bytes
@@ -26,27 +26,28 @@ def decode(
     model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
     if lora:
         model.add_adapter(**workloads.LORA)
-    options = Options(max_new_tokens=new_tokens, min_new_tokens=new_tokens)
-    prompts = [workloads.PROMPT_IDS] * batch
+    options: Any = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
 
     def measure() -> float:
-        run = Generation(
-            model._predictor, model._require_tokenizer(), prompts, options, model._end_tokens()
-        )
-        run.texts()
-        return (run.new_tokens - batch) / run.decode_seconds
+        engine = model._engine(batch)
+        replies = [model._reply(list(workloads.PROMPT_IDS), options) for _ in range(batch)]
+        for reply in replies:
+            engine.add(reply.request)
+        while not all(reply.token_count for reply in replies):
+            engine.step(), [reply.read() for reply in replies]
+        started, before = time.perf_counter(), sum(reply.token_count for reply in replies)
+        while engine.is_busy:
+            engine.step(), [reply.read() for reply in replies]
+        return (batch * new_tokens - before) / (time.perf_counter() - started)
 
     return measure
 
 
 def prefill(length: int, dtype: str = "auto") -> Measure:
     model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
-    prompts, options = workloads.random_ids(1, length).tolist(), Options(max_new_tokens=1)
+    [ids] = workloads.random_ids(1, length).tolist()
     return rate(
-        lambda: Generation(
-            model._predictor, model._require_tokenizer(), prompts, options, []
-        ).texts(),
-        length,
+        lambda: list(in_order(model._engine(1), [model._reply(ids, {"max_new_tokens": 1})])), length
     )
 
 

@@ -51,11 +51,13 @@ def test_a_copy_of_a_cache_goes_on_by_itself(model, backend, clone):
     close(model(ids[:, 20:21], cache=other), model(ids)[:, 20:21])
 
 
-def test_rows_are_selected_and_joined(model):
+def test_rows_are_copied_between_caches(model):
     ids, first, second = random_ids(3, 41), model.new_cache(2), model.new_cache()
     model(ids[:2, :10], cache=first)
     model(ids[2:, :40], cache=second)
-    cache = first.select([1, 1]).join(second).select([2, 0])
+    cache = model.new_cache(2)
+    cache.take(0, second, 0)
+    cache.take(1, first, 1)
     assert [list(row) for row in cache.tokens] == [ids[2, :40].tolist(), ids[1, :10].tolist()]
     assert sum(x.nbytes for y in cache.layers for x in y.state_dict().values()) == cache.nbytes
     logits = model([ids[2, 40:], ids[1, 10:11]], cache=cache)

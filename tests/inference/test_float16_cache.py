@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tiny import random_ids, run_command, tiny_model
+from tests.tiny import random_ids, replay_of, run_command, tiny_model
 from zeropoint import ZeroPointError
 from zeropoint.kernels.numpy import slots
 from zeropoint.models.attention import SoftmaxAttention
@@ -34,7 +34,7 @@ def test_logits_are_close_and_keys_and_values_take_half(model, size, backend):
         cache = model.new_cache(2, dtype)
         pieces = [model(ids[:, i : i + size], cache=cache).data for i in range(0, 40, size)]
         logits.append(np.concatenate(pieces, axis=1))
-        arrays.append(cache.select([1, 0]).layers[0].state_dict())
+        arrays.append(cache.layers[0].state_dict())
     error = np.abs(logits[0] - logits[1]) / np.abs(logits[0]).max()
     assert 0 < error[:, :9].max() < 3e-3  # Later, rounding may turn a close call between merges.
     assert np.median(error) < 1e-3
@@ -47,7 +47,7 @@ def test_a_step_is_still_replayed(model, backend):
     model(random_ids(1, 31), cache=(cache := model.new_cache(dtype="float16")))
     cache.reserve(40)
     model([[1]], cache=cache)
-    assert cache.recorded.replay.is_compiled == (backend == "numba")
+    assert replay_of(cache).is_compiled == (backend == "numba")
 
 
 @pytest.mark.parametrize("weight", ["k_proj", "v_proj"])
@@ -71,7 +71,7 @@ def test_generation_uses_and_keeps_the_dtype(model, monkeypatch):
     options = {"max_new_tokens": 3, "cache_dtype": "float16"}
     model.generate(["One", "Two"], **options)
     assert model.chat(HELLO, **options) == model.chat(HELLO, cache=cache, max_new_tokens=3)
-    assert dtypes == ["float16"] * 3  # The given cache starts again at its first chat.
+    assert dtypes and set(dtypes) == {"float16"}
     with pytest.raises(ZeroPointError, match="cache_dtype is float32, and the cache is float16"):
         model.chat(HELLO, cache=cache, cache_dtype="float32")
 

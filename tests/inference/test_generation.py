@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.tiny import change_json, tiny_model
 from zeropoint import ZeroPoint, ZeroPointError
-from zeropoint.inference import generation
-from zeropoint.inference.generation import StopFilter
+from zeropoint.inference import engine
+from zeropoint.inference.replies import StopFilter
 from zeropoint.inference.sampling import Options, Sampler
 from zeropoint.inference.steps import Predictor
 from zeropoint.text.new_tokenizer import train_tokenizer
@@ -19,19 +20,24 @@ BYTES = train_tokenizer(["plain words"], "bpe", 260)
 class Scripted(ZeroPoint):
     @property
     def _predictor(self):
-        return SimpleNamespace(decoder=self.model, next_logits=self.next_logits)
+        return ScriptedPredictor(self.model, self.lm_head, self)
 
-    def next_logits(self, rows, cache):
-        cache.lengths += len(rows[0])
-        logits = np.zeros((1, 400), np.float32)
-        logits[0, self.tokenizer.encode("z")] = 1
-        logits[0, next(self.script)] = 2
-        return logits
+
+@dataclass(frozen=True)
+class ScriptedPredictor(Predictor):
+    model: Scripted
+
+    def read(self, feeds, cache):
+        with cache.advancing({0: feeds[0].tokens}):
+            logits = np.zeros((1, 400), np.float32)
+            logits[0, self.model.tokenizer.encode("z")] = 1
+            logits[0, next(self.model.script)] = 2
+            return {0: logits}
 
 
 def scripted(tokens, tokenizer=None, **config):
     """A model that prefers each of `tokens` in turn, and after that token, "z"."""
-    model = tiny_model(**config)
+    model = tiny_model(**({"vocab_size": 400} if tokenizer else {}), **config)
     model.__class__, model.script = Scripted, iter(tokens)
     model.tokenizer = tokenizer or model.tokenizer
     return model
@@ -191,16 +197,16 @@ def test_a_seed_repeats_and_rows_differ():
 def test_a_long_prompt_is_read_in_chunks(monkeypatch):
     model, prompts = tiny_model(), ["Hi", "A rather longer prompt", "Middling"]
     whole = model.generate(prompts, max_new_tokens=5)
-    monkeypatch.setattr(generation, "PREFILL_CHUNK", 4)
-    widths, logits = [], Predictor.logits
+    monkeypatch.setattr(engine, "PREFILL_CHUNK", 8)
+    sizes, read = [], Predictor.read
 
-    def noting(self, ids, *rest, **options):
-        widths.append(ids.shape[1])
-        return logits(self, ids, *rest, **options)
+    def noting(self, feeds, cache):
+        sizes.append([len(feeds[row].tokens) for row in sorted(feeds)])
+        return read(self, feeds, cache)
 
-    monkeypatch.setattr(Predictor, "logits", noting)
+    monkeypatch.setattr(Predictor, "read", noting)
     assert model.generate(prompts, max_new_tokens=5) == whole
-    assert widths[:7] == [2, 4, 4, 4, 4, 4, 1]
+    assert sizes[:3] == [[2, 1, 6], [1, 1, 2], [1, 2, 1]]
 
 
 def test_a_chat_reads_only_what_is_new():

@@ -51,6 +51,7 @@ def attention_cases():
         (1, 16, [5, 0], [1, 1]),
         (1, 64, [70, 9], [1, 0]),
         (6, 32, [0, 3], [6, 2]),
+        (9, 8, [70, 60], [1, 9]),
         (70, 16, [2, 0], [70, 11]),
         (3, 6, [1, 2], [3, 3]),
     ]:
@@ -58,6 +59,7 @@ def attention_cases():
         for window, dtype in (NO_WINDOW, "f4"), (4, "f4"), (NO_WINDOW, "f2"):
             where = keys.astype(dtype), values.astype(dtype), np.array(start), np.array(count)
             yield normal(2, time, 10, head_dim), *where, 0.2, window
+            yield normal(1, sum(count) + 2, 10, head_dim), *where, 0.2, window  # packed
 
 
 def bidirectional_cases():

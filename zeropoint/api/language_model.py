@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zeropoint.api import adapters, checkpoint
 from zeropoint.api.checkpoint import GENERATION_KEYS, Checkpoint
 from zeropoint.api.kinds import DECODER, require_kind, wrong_kind
 from zeropoint.api.pretrained import Pretrained
@@ -20,19 +23,24 @@ from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.functional.checks import as_indices
-from zeropoint.functional.losses import LOGITS_AT_ONCE
 from zeropoint.hub.tensors import TensorFiles
-from zeropoint.inference.generation import PREFILL_CHUNK, Generation
+from zeropoint.inference.engine import Engine
+from zeropoint.inference.generation import Generation, in_order
+from zeropoint.inference.prompts import Encoder, Prompt, Replier, Tools
+from zeropoint.inference.replies import Completion, Reply
+from zeropoint.inference.requests import Constraint, Request
 from zeropoint.inference.sampling import Keywords, Options, ignored_keys
 from zeropoint.inference.steps import Predictor
-from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.models.architectures import find_architecture
 from zeropoint.models.cache import Cache, checked_dtype
+from zeropoint.models.cache_files import CacheFile, Origin
 from zeropoint.models.decoder import Decoder, as_batch, with_right_padding
-from zeropoint.models.weights import fold_tied
+from zeropoint.models.weights import fingerprint, fold_tied
+from zeropoint.nn import lora
 from zeropoint.nn.initializers import normal
 from zeropoint.nn.linear import Linear
 from zeropoint.nn.parameter import deferred_weights
+from zeropoint.text.tokenizer_files import load_tokenizer
 
 if TYPE_CHECKING:
     from zeropoint.data import Examples
@@ -41,10 +49,10 @@ if TYPE_CHECKING:
     from zeropoint.training.objectives.next_token import NextToken
 
 Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
 
 GENERATION_CONFIG = "generation_config.json"
 _HEAD = "lm_head.weight"
+_MOST_ALTERNATIVES = 100
 
 
 class ZeroPoint(Pretrained):
@@ -98,6 +106,18 @@ class ZeroPoint(Pretrained):
         self.generation_config = config
         self._report_ignored(source.name)
 
+    def _adapted(self, source: str | PathLike[str] | Checkpoint) -> Self:
+        """A model with the adapter in `source`, for inference on this model's very weights."""
+        found = source if isinstance(source, Checkpoint) else checkpoint.find(source)
+        if found.adapter is None:
+            raise ZeroPointError(f"{found.source.name} is a whole model, and not an adapter.")
+        found.check_base(self._provenance.address(self).fingerprint)
+        model = lora.sharing_weights(self, self.tokenizer, self._provenance)
+        model.tokenizer = load_tokenizer(found.source_of("tokenizer.json"))
+        model._read_extras(found)
+        model._load_adapter(found.source, found.adapter, adapters.open_weights(found.source))
+        return model
+
     def _report_ignored(self, asker: str) -> None:
         """Name, once each, the keys of `generation_config` that generation doesn't follow."""
         ignored = ignored_keys(self.generation_config, self.context)
@@ -148,9 +168,11 @@ class ZeroPoint(Pretrained):
         if cache is None:
             with using_threads():
                 return self.lm_head(self.model(ids, attention_mask))
+        batch, mask = as_batch(ids, attention_mask)
+        self.model.check_cache(cache, len(batch))
+        cache.origin = cache.origin or self._origin()
         return with_right_padding(
-            lambda ids, count: Tensor(self._predictor.logits(ids, count, cache)),
-            *as_batch(ids, attention_mask),
+            lambda ids, count: Tensor(self._predictor.logits(ids, count, cache)), batch, mask
         )
 
     def loss(
@@ -167,49 +189,122 @@ class ZeroPoint(Pretrained):
 
         return next_token_loss(self, ids, labels, attention_mask)
 
-    def score(self, text: str) -> np.ndarray:
-        """The log-probability of each token of `text` after the first."""
-        ids = np.array([self._require_tokenizer().encode_prompt(text, self.context)], np.int64)
-        self.model.check_length(ids.size)
-        inputs, cache, scores = ids[:, :-1], self.new_cache(), [np.zeros(0, np.float32)]
-        targets = as_indices(ids[0, 1:], len(self.lm_head.weight), "Ids")
-        step = max(min(PREFILL_CHUNK, LOGITS_AT_ONCE // len(self.lm_head.weight)), 1)
-        for start in range(0, len(targets), step):
-            logits = self(inputs[:, start : start + step], cache=cache).data[0]
-            scores.append(-cross_entropy_in_place(logits, targets[start : start + step]))
-        return np.concatenate(scores)
+    @overload
+    def score(self, text: str, prompt: str | Messages | None = None) -> np.ndarray: ...
 
-    # Decoding
+    @overload
+    def score(self, text: str | list[str], prompt: Any = None) -> list[np.ndarray]: ...
+
+    def score(self, text: str | list[str], prompt: Any = None) -> np.ndarray | list[np.ndarray]:
+        """The log-probability of each token of `text`: after its first, or after a `prompt`.
+
+        A prompt is a str or messages. Either argument may be a list, which gives a list.
+        """
+        encoder, are_lists = self._encoder(), (isinstance(text, list | tuple), _is_several(prompt))
+        if all(are_lists) and len(text) != len(prompt):
+            raise ZeroPointError(f"There are {len(text)} texts, and {len(prompt)} prompts.")
+        count = len(text) if are_lists[0] else len(prompt) if are_lists[1] else 1
+        texts = text if are_lists[0] else [text] * count
+        if are_lists[1]:
+            prompts: Iterable[Prompt | None] = map(encoder.either, prompt)
+        else:
+            prompts = itertools.repeat(None if prompt is None else encoder.either(prompt), count)
+        scores = [np.zeros(0, np.float32)] * count
+        places: dict[Request, int] = {}
+
+        def requests() -> Iterator[Request]:
+            for index, (one, before) in enumerate(zip(texts, prompts, strict=True)):
+                if before is None:
+                    ids, start = encoder.tokenizer.encode_prompt(one, self.context), 1
+                elif start := len(before.ids):
+                    ids = [*before.ids, *encoder.after(before, one)]
+                else:
+                    raise ZeroPointError("The prompt is empty, and the model has no start token.")
+                if len(self._checked(ids)) > start:
+                    places[request := Request(self._predictor, ids, start, 0)] = index
+                    yield request
+
+        for request in self._engine(remembers=False).results(requests()):
+            scores[places.pop(request)] = np.array(request.logprobs, np.float32)
+        return scores if any(are_lists) else scores[0]
+
+    # Caches
 
     def new_cache(self, batch_size: int = 1, dtype: str = "float32") -> Cache:
         """An empty cache for `batch_size` sequences. As "float16", it is about half the size."""
         size = checks.integer("batch_size", batch_size)
         return self.model.new_cache(size, checked_dtype("dtype", dtype))
 
-    @property
-    def _predictor(self) -> Predictor:
-        return Predictor(self.model, self.lm_head)
+    def prefill(
+        self,
+        prompt: str | Messages,
+        cache: Cache | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Cache:
+        """Read a text or messages into a cache. A later call with it reads only what is new."""
+        ids = self._checked(self._encoder(tools, chat_template_kwargs).opening(prompt))
+        engine = self._engine(cache=self.new_cache() if cache is None else cache)
+        with engine.cache.locked():
+            list(engine.results([Request(self._predictor, ids, len(ids))]))
+        return engine.cache
+
+    def load_cache(self, path: str | PathLike[str]) -> Cache:
+        """The cache that `cache.save` wrote, which must be from these weights and this config."""
+        file = CacheFile(path)
+        if file.origin is not None:
+            then, now = self._architecture.defaults | dict(file.origin.config), self.config
+            changed = Settings(
+                {key: True for key in then | now if then.get(key) != now.get(key)}, ""
+            )
+            inert = checkpoint.inert_keys(Settings(now, ""))
+            if keys := changed.unread([*inert, "quantization_config", "initializer_range"]):
+                raise ZeroPointError(
+                    f"{path} is another model's cache: the configs differ in {listing(keys)}."
+                )
+            if file.origin.weights != self._origin().weights:
+                raise ZeroPointError(
+                    f"{path} is another model's cache: it was made with other weights, another "
+                    f"adapter or another {checks.option('dtype')}."
+                )
+        cache = self.new_cache(len(file.tokens), file.dtype)
+        cache.load(file)
+        return cache
+
+    def _origin(self) -> Origin:
+        return Origin(fingerprint(self.model, with_adapters=True), self.config)
+
+    # Generation
 
     @overload
-    def generate(self, prompt: str, **options: Unpack[Keywords]) -> str: ...
+    def generate(
+        self, prompt: str, *, cache: Cache | None = None, **options: Unpack[Keywords]
+    ) -> str: ...
 
     @overload
-    def generate(self, prompt: list[str], **options: Unpack[Keywords]) -> list[str]: ...
+    def generate(
+        self, prompt: list[str], *, cache: None = None, **options: Unpack[Keywords]
+    ) -> list[str]: ...
 
-    def generate(self, prompt: str | list[str], **options: Unpack[Keywords]) -> str | list[str]:
-        """The continuation of a prompt, or of each in a list, which runs as one batch.
+    def generate(
+        self, prompt: str | list[str], *, cache: Cache | None = None, **options: Unpack[Keywords]
+    ) -> str | list[str]:
+        """The continuation of a prompt, or of each in a list of any length.
 
         Options that are left out come from `generation_config`. Failing that: greedy, with no
         filters, for 256 tokens or as many as fit. A temperature above 0 turns sampling on.
         """
         if not isinstance(prompt, list | tuple):
-            return "".join(self.stream(prompt, **options))
-        prompts = [self._encode(text) for text in prompt]
-        return self._generation(prompts, options).texts() if prompts else []
+            return "".join(self.stream(prompt, cache=cache, **options))
+        replies = self._replies(map(self._encoder().text, prompt), options, cache)
+        return [reply.text for reply in replies]
 
-    def stream(self, prompt: str, **options: Unpack[Keywords]) -> Generation:
+    def stream(
+        self, prompt: str, *, cache: Cache | None = None, **options: Unpack[Keywords]
+    ) -> Generation:
         """An iterator of pieces of text that join to what `generate` returns."""
-        return self._generation([self._encode(prompt)], options)
+        return self._generation(self._encoder().text(prompt), options, cache)
 
     @overload
     def chat(
@@ -263,39 +358,152 @@ class ZeroPoint(Pretrained):
         Pass the same `new_cache()` with each turn, and only what is new will be read.
         """
         checks.instance("stream", stream, int | None, "True or False")
-        checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dict")
+        encoder = self._encoder(tools, chat_template_kwargs)
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
-        is_batch = isinstance(first, list | tuple)
-        if is_batch and (stream or cache is not None):
+        if not isinstance(first, list | tuple):
+            reply = self._generation(encoder.chat(messages), options, cache)
+            return reply if stream else "".join(reply)
+        if stream or cache is not None:
             raise ZeroPointError("stream and cache are for one conversation, and this is a list.")
-        if cache is not None:
-            self.model.check_cache(cache, 1)
-        prompts, ends = self._require_tokenizer().chat_prompts(
-            messages if is_batch else [messages], tools, chat_template_kwargs, self.context
-        )
-        reply = self._generation(prompts, options, cache, ends)
-        if is_batch:
-            return reply.texts()
-        return reply if stream else "".join(reply)
+        return [reply.text for reply in self._replies(map(encoder.chat, messages), options)]
+
+    @overload
+    def complete(self, prompt: str | Messages, **options: Any) -> Completion: ...
+
+    @overload
+    def complete(self, prompt: list[str] | list[Messages], **options: Any) -> list[Completion]: ...
+
+    def complete(  # type: ignore[misc]
+        self,
+        prompt: str | Messages | list[str] | list[Messages],
+        *,
+        logprobs: int | None = None,
+        cache: Cache | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Keywords],
+    ) -> Completion | list[Completion]:
+        """Like `generate` for a str and `chat` for messages, but with all that is known of it.
+
+        With `logprobs=N`, each token comes with its log-probability and the N likeliest tokens'.
+        """
+        encoder = self._encoder(tools, chat_template_kwargs)
+        if _is_several(prompt):
+            replies = self._replies(map(encoder.either, prompt), options, cache, logprobs)
+            return [reply.completion() for reply in replies]
+        generation = self._generation(encoder.either(prompt), options, cache, logprobs)
+        list(generation)
+        return generation.reply.completion()
 
     def _generation(
-        self,
-        prompts: list[list[int]],
-        options: Keywords,
-        cache: Cache | None = None,
-        ends_of_turn: Sequence[int] = (),
+        self, prompt: Prompt, keywords: Keywords, cache: Cache | None, logprobs: int | None = None
     ) -> Generation:
-        if not all(prompts):
-            raise ZeroPointError(
-                "The prompt is empty, and the model has no start token. Give text."
-            )
-        settled = Options.settle(options, self.generation_config)
+        replier = self._replier(keywords, logprobs, prompt.ends_of_turn or ())
+        self._checked(replier.checked(prompt).ids)
+        engine = self._engine(1, replier.options.cache_dtype, cache, remembers=cache is not None)
+        return Generation(engine, replier.reply(prompt))
+
+    def _replies(
+        self,
+        prompts: Iterable[Prompt],
+        keywords: Keywords,
+        cache: Cache | None = None,
+        logprobs: int | None = None,
+    ) -> Iterator[Reply]:
+        """The finished replies, in order. All prompts are checked before any work."""
+        if cache is not None:
+            raise ZeroPointError("cache is for one prompt, and this is a list.")
+        prompts = list(prompts)
+        ends = {end for prompt in prompts for end in prompt.ends_of_turn or ()}
+        replier = self._replier(keywords, logprobs, ends)
+        for prompt in prompts:
+            self._checked(replier.checked(prompt).ids)
+        options = replier.options
+        engine = self._engine(options.batch_size, options.cache_dtype, remembers=False)
+        return in_order(engine, map(replier.reply, prompts, itertools.count()))
+
+    def _reply(
+        self,
+        prompt: Any,
+        keywords: Keywords,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        logprobs: int | None = None,
+        index: int = 0,
+        constraint: Constraint | None = None,
+    ) -> Reply:
+        """A reply to a str, to messages or to ids, whose request is ready for an engine."""
+        if isinstance(prompt, list) and prompt and all(type(x) is int for x in prompt):
+            encoded = Prompt(prompt)
+        else:
+            encoded = self._encoder(tools, chat_template_kwargs).either(prompt)
+        replier = self._replier(keywords, logprobs, encoded.ends_of_turn or (), constraint)
+        self._checked(replier.checked(encoded).ids)
+        return replier.reply(encoded, index)
+
+    def _replier(
+        self,
+        keywords: Keywords,
+        logprobs: int | None = None,
+        ends_of_turn: Iterable[int] = (),
+        constraint: Constraint | None = None,
+    ) -> Replier:
+        tokenizer, options = (
+            self._require_tokenizer(),
+            Options.settle(keywords, self.generation_config),
+        )
         self._report_ignored("generation_config")
-        if not settled.do_sample and any(map(options.get, ("top_k", "top_p", "min_p"))):
+        if not options.do_sample and any(map(keywords.get, ("top_k", "top_p", "min_p"))):
             filters = listing(map(checks.option, ("top_k", "top_p", "min_p")))
             notice(f"{filters} do nothing without sampling. Give a temperature.")
-        ends = [*self._end_tokens(), *ends_of_turn]
-        return Generation(self._predictor, self._require_tokenizer(), prompts, settled, ends, cache)
+        if logprobs is not None:
+            logprobs = checks.integer("logprobs", logprobs, 0, _MOST_ALTERNATIVES)
+        for token, _ in options.logit_bias:
+            name = f"Each id of {checks.option('logit_bias')}"
+            checks.integer(name, token, 0, tokenizer.vocab_size - 1)
+        ends = self._end_tokens()
+        if options.constraint:
+            from zeropoint.inference.constraints import compile_constraint  # It is slow to import.
+
+            constraint = compile_constraint(tokenizer, [*ends, *ends_of_turn], **options.constraint)
+        return Replier(self._predictor, tokenizer, options, ends, logprobs, constraint)
+
+    def _engine(
+        self,
+        batch_size: int | None = None,
+        cache_dtype: str | None = None,
+        cache: Cache | None = None,
+        remembers: bool = True,
+    ) -> Engine:
+        """An engine for this model. A given cache starts again if it came from other weights."""
+        if cache is not None:
+            self.model.check_cache(cache, 1)
+            if cache_dtype not in (None, cache.dtype):
+                raise ZeroPointError(
+                    f"cache_dtype is {cache_dtype}, and the cache is {cache.dtype}. Leave it out."
+                )
+            with cache.locked():
+                origin = self._origin()
+                if cache.origin is not None and cache.origin.weights != origin.weights:
+                    cache.restart(self.model.new_cache(1, cache.dtype).layers)
+                cache.origin = origin
+        return Engine(self._predictor, batch_size, cache_dtype or "float32", cache, remembers)
+
+    @property
+    def _predictor(self) -> Predictor:
+        return Predictor(self.model, self.lm_head)
+
+    def _encoder(
+        self, tools: Tools | None = None, variables: Mapping[str, Any] | None = None
+    ) -> Encoder:
+        return Encoder(self._require_tokenizer(), self.context, tools, variables)
+
+    def _checked(self, ids: Sequence[int]) -> Sequence[int]:
+        """Ids that this model has, and not too many."""
+        self.model.check_length(len(ids))
+        as_indices(np.array(ids or [0]), len(self.lm_head.weight), "Ids")
+        return ids
 
     def _end_tokens(self) -> list[int]:
         """Every id that the tokenizer or either config names as ending a text."""
@@ -306,9 +514,7 @@ class ZeroPoint(Pretrained):
         vocabulary = range(len(self.lm_head.weight))
         return [token for token in tokens if isinstance(token, int) and token in vocabulary]
 
-    def _encode(self, prompt: str) -> list[int]:
-        if isinstance(prompt, Mapping):
-            raise ZeroPointError("A prompt must be a str. For a list of messages, use chat.")
-        tokenizer = self._require_tokenizer()
-        start = tokenizer.bos_token_id
-        return tokenizer.encode_prompt(prompt, self.context) or ([] if start is None else [start])
+
+def _is_several(prompt: Any) -> bool:
+    """Whether it is a list of prompts or of conversations, and not one list of messages."""
+    return isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Mapping))

@@ -24,7 +24,7 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.conversion.assembly import RECIPE
 from zeropoint.hub.layout import FORMAT_KEY
-from zeropoint.inference.generation import PREFILL_CHUNK
+from zeropoint.inference.steps import PREFILL_CHUNK
 from zeropoint.training.workers import Workers
 
 NAME, ORIGINAL = "converted", "original"

@@ -11,7 +11,7 @@ from zeropoint.audit.corpus import digest
 from zeropoint.audit.training import by_position
 from zeropoint.audit.wordings import Wordings
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.inference.generation import PREFILL_CHUNK
+from zeropoint.inference.steps import PREFILL_CHUNK
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
 from zeropoint.models.cache import Cache
 from zeropoint.text.tokenizer import Tokenizer

@@ -11,32 +11,16 @@ import click
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.cli.generate import show
-from zeropoint.cli.options import generation_flags, with_model
+from zeropoint.cli.options import generation_flags, json_flag, with_model
 from zeropoint.inference.sampling import Options
 from zeropoint.text.messages import normalize_tools
-from zeropoint.text.values import from_json
-
-
-def _json(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
-    try:
-        return from_json(text, "value")
-    except ZeroPointError as error:
-        advice = f'Give the JSON text itself; for a file, {flag.opts[0]} "$(cat FILE)".'
-        raise click.BadParameter(f"{error} {advice}") from None
 
 
 @click.command("chat")
 @with_model
 @click.option("--system", help="Instructions that open the conversation.")
-@click.option(
-    "--tools", metavar="JSON", callback=_json, help="The schemas of the tools, as JSON text."
-)
-@click.option(
-    "--chat-template-kwargs",
-    metavar="JSON",
-    callback=_json,
-    help="Variables for the chat template.",
-)
+@json_flag("--tools", "The schemas of the tools, as JSON text.")
+@json_flag("--chat-template-kwargs", "Variables for the chat template.")
 @generation_flags
 def command(
     load: Callable[..., ZeroPoint],

@@ -11,10 +11,12 @@ import zeropoint
 from zeropoint.api import checkpoint
 from zeropoint.api.kinds import kind_of
 from zeropoint.api.pretrained import Pretrained
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.inference.sampling import Options
 from zeropoint.kernels.formats import DTYPES
 from zeropoint.models.cache import CACHE_DTYPES
+from zeropoint.text.values import from_json
 
 Command = Callable[..., Any]
 
@@ -74,6 +76,23 @@ def with_model(command: Command) -> Command:
     return run
 
 
+def _json(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+    try:
+        return from_json(text, "value")
+    except ZeroPointError as error:
+        advice = f'Give the JSON text itself; for a file, {flag.opts[0]} "$(cat FILE)".'
+        raise click.BadParameter(f"{error} {advice}") from None
+
+
+def json_flag(name: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar="JSON", callback=_json, help=meaning)
+
+
+def _choices(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> Any:
+    is_list = len(texts) == 1 and texts[0].lstrip().startswith("[")
+    return _json(context, flag, texts[0]) if is_list else list(texts) or None
+
+
 def _generation_flag(name: str, kind: type, meaning: str) -> Callable[[Command], Command]:
     field = "usual_new_tokens" if name == "--max-new-tokens" else name[2:].replace("-", "_")
     return _flag(name, kind, meaning, f"the model's, or {getattr(Options, field):g}")
@@ -103,6 +122,24 @@ generation_flags = together(
         "--cache-dtype",
         type=click.Choice(CACHE_DTYPES),
         help="How the cache holds keys and values.  [default: float32]",
+    ),
+    _flag("--presence-penalty", float, "Is taken off the logit of each token so far written.", 0),
+    _flag("--frequency-penalty", float, "The same, for each time that it was written.", 0),
+    json_flag("--logit-bias", 'What to add to some ids\' logits, such as {"42": -100}.'),
+    json_flag("--json-schema", "Write JSON that matches this schema."),
+    click.option("--regex", metavar="PATTERN", help="Write text that matches this, all of it."),
+    click.option(
+        "--choices",
+        metavar="TEXT",
+        multiple=True,
+        callback=_choices,
+        help="Write one of these. Repeat the flag, or give a JSON list.",
+    ),
+    click.option(
+        "--speculate",
+        is_flag=True,
+        default=None,
+        help="Read ahead where the text repeats itself: the same text, and faster for edits.",
     ),
 )
 

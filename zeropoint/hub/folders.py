@@ -55,6 +55,26 @@ def staged(folder: str | PathLike[str]) -> Iterator[Path]:
         ) from error
 
 
+@contextmanager
+def staged_file(path: str | PathLike[str]) -> Iterator[Path]:
+    """Yield a path to write a file to, which then replaces `path`, whole or not at all."""
+    checks.instance("The file", path, str | PathLike, "a path")
+    try:
+        target = checked_path(path).resolve()
+        with _staging_folder(target.parent) as staging:
+            (file := staging / "file").touch()
+            mode = file.stat().st_mode  # what the umask allows, which some writers narrow
+            yield file
+            file.chmod(mode)
+            _sync(file)
+            file.replace(target)
+    except OSError as error:
+        raise ZeroPointError(
+            f"Could not save to {path}: {error.strerror or error}. No earlier file was lost. Make "
+            "room or allow writing there, or save to another path."
+        ) from error
+
+
 def checked_path(path: str | PathLike[str]) -> Path:
     """`path` with its leading ~ replaced. It need not exist, but it must be possible to reach.
 

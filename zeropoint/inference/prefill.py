@@ -14,27 +14,29 @@ import numpy as np
 
 from zeropoint.base.threads import thread_count, using_threads
 from zeropoint.models.attention import ForwardContext
-from zeropoint.models.cache import Cache
+from zeropoint.models.cache import State
 from zeropoint.models.decoder import Decoder
 
 _LEAST_TOKENS = 64  # for each thread; with fewer, reading the weights once each costs too much
 
 
-def prefill(decoder: Decoder, ids: np.ndarray, count: np.ndarray, cache: Cache) -> np.ndarray:
-    """The hidden states of each row's first `count` ids, which the layers' caches take in."""
-    start, time = cache.lengths, ids.shape[1]
-    layers = list(zip(decoder.layers, cache.layers, strict=True))
+def prefill(
+    decoder: Decoder, ids: np.ndarray, start: np.ndarray, count: np.ndarray, caches: list[State]
+) -> np.ndarray:
+    """The hidden states of `count` ids for each row, padded or packed, which the caches take in."""
+    time, layers = ids.shape[1], list(zip(decoder.layers, caches, strict=True))
+    offsets = 0 if len(ids) == len(count) else count.cumsum() - count
 
     def read(chunk: slice, in_turn: Iterable[Any]) -> np.ndarray:
-        before, after = np.minimum(count, chunk.start), np.minimum(count, chunk.stop)
-        context = ForwardContext.after(start + before, after - before, chunk.stop - chunk.start)
+        before, after = (np.clip(at - offsets, 0, count) for at in (chunk.start, chunk.stop))
+        context = ForwardContext.of(start + before, after - before, ids[:, chunk].shape)
         return decoder.hidden_states(ids[:, chunk], context, in_turn).data
 
     if not suits_pipeline(time, len(layers)):
         return read(slice(0, time), layers)
     # A token's matmuls cost about as much as attending to 3 * width earlier tokens.
-    costs = 3 * decoder.embed_tokens.weight.shape[1] + start.max() + np.arange(time)
-    return pipelined(read, layers, costs)
+    positions = ForwardContext.of(start, count, ids.shape).positions.max(axis=0)
+    return pipelined(read, layers, 3 * decoder.embed_tokens.weight.shape[1] + positions)
 
 
 def suits_pipeline(time: int, layers: int) -> bool:

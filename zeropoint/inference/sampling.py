@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
 
@@ -16,9 +16,12 @@ from zeropoint.models.cache import checked_dtype
 
 Ids = tuple[int, ...]
 
+CONSTRAINTS = ("json_schema", "regex", "choices")
+_BLOCK = 256  # weights that are summed together when a token is drawn
+
 
 class Keywords(TypedDict, total=False):
-    """What `generate`, `stream` and `chat` take. None is the same as leaving one out."""
+    """What `generate`, `stream`, `chat` and `complete` take. None is like leaving one out."""
 
     max_new_tokens: int | None
     min_new_tokens: int | None
@@ -31,6 +34,14 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     cache_dtype: str | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    speculate: bool | None
+    batch_size: int | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,12 @@ class Options:
     stop: Sequence[str] = ()
     seed: int | None = None
     cache_dtype: str | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+    constraint: Mapping[str, Any] | None = None  # one of CONSTRAINTS, as it was given
+    speculate: bool = False
+    batch_size: int | None = None
     # The rest come only from generation_config.json.
     usual_new_tokens: int = 256
     sequence_bias: Sequence[tuple[Ids, float]] = ()  # for the last id, after the others
@@ -64,7 +81,7 @@ class Options:
         given = {
             name: _CHECKS[name](checks.option(name), value)
             for name, value in keywords.items()
-            if value is not None
+            if value is not None and name not in CONSTRAINTS
         }
         stored = {
             name: _CHECKS[name](f"{key} in generation_config.json", config[key])
@@ -75,7 +92,16 @@ class Options:
             stored["usual_new_tokens"] = stored.pop("max_new_tokens")
         if "temperature" in given:
             given["do_sample"] = True
-        return cls(**(stored | given))
+        options = cls(**(stored | given))
+        if constraint := {
+            key: keywords[key] for key in CONSTRAINTS if keywords.get(key) is not None
+        }:
+            clashes = [*constraint, *(key for key in ("stop", "min_new_tokens") if given.get(key))]
+            if len(clashes) > 1:
+                first, second = map(checks.option, clashes[:2])
+                raise ZeroPointError(f"{first} can't be held to together with {second}. Give one.")
+            return replace(options, constraint=constraint, stop=(), min_new_tokens=0)
+        return options
 
 
 def ignored_keys(config: Mapping[str, Any], context: int | None) -> list[str]:
@@ -123,6 +149,22 @@ def _biases(name: str, value: Any) -> list[tuple[Ids, float]]:
         raise ZeroPointError(f"{name} must be a list such as [[[5, 7], -2.0]].") from None
 
 
+def _within(bound: float, name: str, value: Any) -> float:
+    if checks.number_fault(value, -bound, math.inf) or value > bound:
+        raise ZeroPointError(
+            f"{name} must be a number from -{bound} to {bound}, not {value!r:.80}."
+        )
+    return float(value)
+
+
+def _logit_bias(name: str, value: Any) -> list[tuple[int, float]]:
+    """JSON's keys are strings, so an id may be one."""
+    checks.instance(name, value, Mapping, "a dict from token ids to numbers")
+    ids = [int(x) if isinstance(x, str) and x.isdecimal() and len(x) < 20 else x for x in value]
+    biases = [_within(100, f"Each value of {name}", bias) for bias in value.values()]
+    return list(zip(_ids(name, ids), biases, strict=True))
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": partial(checks.integer, least=0, most=2**31),
     "min_new_tokens": partial(checks.integer, least=0, most=2**31),
@@ -135,6 +177,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "stop": _stops,
     "seed": partial(checks.integer, least=0),
     "cache_dtype": checked_dtype,
+    "presence_penalty": partial(_within, 2),
+    "frequency_penalty": partial(_within, 2),
+    "logit_bias": _logit_bias,
+    "speculate": _flag,
+    "batch_size": partial(checks.integer, most=4096),
     "sequence_bias": _biases,
     "bad_words_ids": _words,
     "suppress_tokens": _ids,
@@ -143,8 +190,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 # The option that each key of generation_config.json sets.
 _STORED = {
     "stop_strings" if name == "stop" else name: name
-    for name in _CHECKS
-    if name not in ("seed", "cache_dtype")
+    for name in (
+        *("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p"),
+        *("min_p", "repetition_penalty", "stop", "sequence_bias", "bad_words_ids"),
+        *("suppress_tokens", "begin_suppress_tokens"),
+    )
 }
 # Keys that are read elsewhere, that only say how to compute, or that only beam search reads.
 _INERT = {
@@ -163,58 +213,121 @@ _OFF_AT_ONE = {
 }
 
 
-class Sampler:
-    """Chooses the tokens of one row of a batch. Rows don't share their random numbers."""
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
 
-    def __init__(self, options: Options, row: int = 0, end_tokens: Collection[int] = ()) -> None:
-        self._options, self._end_tokens, self._chosen = options, end_tokens, 0
+
+class Sampler:
+    """Chooses the tokens that follow one prompt. Rows don't share their random numbers."""
+
+    def __init__(
+        self,
+        options: Options,
+        row: int = 0,
+        end_tokens: Collection[int] = (),
+        prompt_length: int = 0,
+    ) -> None:
+        self._options, self._end_tokens, self._prompt_length = options, end_tokens, prompt_length
         # As in transformers, a bad word that is only an end token is allowed.
         bad = [word for word in options.bad_words_ids if word[1:] or word[0] not in end_tokens]
         self._biases = [*options.sequence_bias, *((word, -math.inf) for word in bad)]
+        self._biases += [((token,), bias) for token, bias in options.logit_bias]
         self._rng = None
         if options.do_sample and options.temperature > 0:
             self._rng = np.random.default_rng(None if options.seed is None else [options.seed, row])
 
-    def choose(self, logits: np.ndarray, earlier: Sequence[int]) -> int:
-        """The token to follow the tokens `earlier`. The steps are in transformers' order."""
-        if not math.isfinite(logits.max()):
+    def choose(
+        self, logits: np.ndarray, earlier: Sequence[int], allowed: np.ndarray | None = None
+    ) -> int:
+        """The token to follow the tokens `earlier`, of those that the mask `allowed` leaves."""
+        if not math.isfinite(logits[best := int(logits.argmax())]):
             raise ZeroPointError(
                 "The model's logits are not finite. Its weights are damaged, or its training "
                 "diverged: use another checkpoint."
             )
-        options, scores = self._options, logits.copy()
+        scores = self._adjusted(logits, earlier)
+        if allowed is None:
+            return best if scores is logits and self._rng is None else self._pick(scores)
+        tokens = np.flatnonzero(allowed[: len(scores)])
+        if not len(tokens):
+            raise ZeroPointError("The constraint allows no token here, so it can't be met.")
+        scores = scores[tokens]
+        # A constraint outranks a ban.
+        return int(tokens[self._pick(scores if scores.max() > -np.inf else logits[tokens])])
+
+    def _adjusted(self, logits: np.ndarray, earlier: Sequence[int]) -> np.ndarray:
+        """The logits with biases, penalties and bans, in transformers' order. Copied if changed."""
+        options, chosen = self._options, len(earlier) - self._prompt_length
+        banned = [*options.suppress_tokens, *options.begin_suppress_tokens * (not chosen)]
+        banned += self._end_tokens if chosen < options.min_new_tokens else ()
+        counts_repeats = chosen and (options.presence_penalty or options.frequency_penalty)
+        if not (self._biases or banned or counts_repeats or options.repetition_penalty != 1):
+            return logits
+        scores = logits.copy()
         for (*before, token), bias in self._biases:
             if token < len(scores) and before == list(earlier[len(earlier) - len(before) :]):
                 scores[token] += bias
         if (penalty := options.repetition_penalty) != 1:
-            scores = scores.astype(np.float64)
-            seen = scores[earlier]
-            scores[earlier] = np.where(seen > 0, seen / penalty, seen * penalty)
-        banned = [*options.suppress_tokens, *options.begin_suppress_tokens * (not self._chosen)]
-        banned += self._end_tokens if self._chosen < options.min_new_tokens else ()
+            scores, tokens = scores.astype(np.float64), np.array(earlier, np.intp)
+            seen = scores[tokens]
+            scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if counts_repeats:
+            tokens, counts = np.unique(earlier[-chosen:], return_counts=True)
+            scores[tokens] -= options.presence_penalty + options.frequency_penalty * counts
         for token in banned:
             scores[token : token + 1] = -np.inf  # One past the vocabulary is passed over.
-        self._chosen += 1
+        return scores
+
+    def _pick(self, scores: np.ndarray) -> int:
         if self._rng is None:
             return int(scores.argmax())
-        tokens, weights = self._candidates(scores.astype(np.float64))
-        # Scaling the draw, not the weights, means that they needn't sum to exactly 1.
-        totals = weights.cumsum()
-        return int(tokens[totals.searchsorted((1 - self._rng.random()) * totals[-1])])
+        tokens, weights = self._candidates(scores)
+        index = _draw(weights, 1 - self._rng.random())
+        return index if tokens is None else int(tokens[index])
 
-    def _candidates(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that pass the filters, with weights. The likeliest has 1, and always does."""
-        options, tokens = self._options, np.arange(len(scores))
+    def _candidates(self, scores: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The tokens that pass the filters, or None for all, and their weights, of at most 1."""
+        options, tokens = self._options, None
         if 0 < options.top_k < len(scores):
             tokens = np.flatnonzero(scores >= np.partition(scores, -options.top_k)[-options.top_k])
+            scores = scores[tokens]
+        weights = scores - scores.max()
         with np.errstate(over="ignore"):
-            weights = np.exp((scores[tokens] - scores.max()) / options.temperature)
+            weights *= min(max(1 / options.temperature, 1e-30), 1e30)
+        np.exp(weights, out=weights)
+        if options.top_p == 1 and not options.min_p:
+            return tokens, weights
         if options.top_p < 1:
-            # Tokens below `floor` can't together fill the tail, so they needn't be sorted.
-            total = weights.sum()
-            floor = min((1 - options.top_p) * total / len(weights), 1.0)
-            order = np.flatnonzero(weights >= floor)
-            order = order[np.argsort(-weights[order], kind="stable")]
-            order = order[: weights[order].cumsum().searchsorted(options.top_p * total) + 1]
-            tokens, weights = tokens[order], weights[order]
-        return tokens[weights >= options.min_p], weights[weights >= options.min_p]
+            kept = _nucleus(weights, options.top_p)
+            kept = kept[weights[kept] >= options.min_p]
+        else:
+            kept = np.flatnonzero(weights >= options.min_p)
+        return kept if tokens is None else tokens[kept], weights[kept]
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The heaviest that together have this share, in falling order. Few of the rest are sorted."""
+    total = float(weights.sum())
+    # Those below the last floor can't together fill the tail.
+    for floor in (1e-2, 1e-3, 1e-4, min((1 - share) * total / len(weights), 1.0)):
+        heavy = np.flatnonzero(weights >= floor)
+        if weights[heavy].sum() >= share * total:
+            break
+    heavy = heavy[np.argsort(-weights[heavy], kind="stable")]
+    return heavy[: weights[heavy].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
+
+
+def _draw(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of `weights` reaches a `share`, above 0, of their total.
+
+    A running sum of a whole vocabulary is slow, so the block is found first.
+    """
+    if len(weights) <= _BLOCK:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted(share * totals[-1]))
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    totals = sums.cumsum(dtype=np.float64)
+    block = int(totals.searchsorted(target := share * totals[-1]))
+    rest = (target - (totals[block - 1] if block else 0)) / sums[block]
+    return block * _BLOCK + _draw(weights[block * _BLOCK :][:_BLOCK], min(rest, 1))

@@ -34,6 +34,16 @@ class ForwardContext:
         offsets = np.arange(time)
         return cls(start, count, (start[:, None] + offsets) * (offsets < count[:, None]))
 
+    @classmethod
+    def of(cls, start: np.ndarray, count: np.ndarray, shape: tuple[int, ...]) -> "ForwardContext":
+        """For ids of this shape. One row of ids for several has their tokens packed end to end."""
+        if shape[0] == len(start):
+            return cls.after(start, count, shape[1])
+        positions = np.zeros(shape, np.int64)
+        shifts = np.repeat(start + count - count.cumsum(), count)
+        positions[0, : len(shifts)] = shifts + np.arange(len(shifts))
+        return cls(start, count, positions)
+
     def rope_tables(self, frequencies: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
         """RoPE's cosines and sines, made once for all layers with these frequencies."""
         if (key := frequencies.tobytes()) not in self._rope_tables:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import copy
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, Self, cast
+from os import PathLike
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.models import cache_files
 
+MOST_SNAPSHOTS = 6  # for a row
 CACHE_DTYPES = ("float32", "float16")  # of keys and values
 
 
@@ -31,7 +34,8 @@ class State(Protocol):
 class LayerCache:
     """One layer's cache, of any kind: arrays with the batch first, and perhaps an inner cache.
 
-    A subclass sets them as attributes. Only `reserve` and `set_dtype` may replace one.
+    A subclass sets them as attributes, and its other attributes never change. Only `set_dtype` and
+    `reserve` may replace an array, the latter by one that has the old entries at their old indices.
     """
 
     rewinds = False
@@ -52,19 +56,47 @@ class LayerCache:
             arrays |= {f"{name}.{key}".rstrip("."): value for key, value in inner.items()}
         return arrays
 
-    def map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
-        """A cache with `function` of each array, and of the `others`' arrays of that name."""
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """A cache with `function` of each array."""
         result = copy.copy(self)
         for name, part in self._parts().items():
-            theirs = [getattr(other, name) for other in others]
             is_array = isinstance(part, np.ndarray)
-            setattr(
-                result, name, function(part, *theirs) if is_array else part.map(function, *theirs)
-            )
+            setattr(result, name, function(part) if is_array else part.map(function))
+        return result
+
+    def used(self, length: int) -> Self:
+        """Views without the room that `length` tokens don't reach."""
+        result = copy.copy(self)
+        for name, part in self._parts().items():
+            setattr(result, name, part.used(length) if isinstance(part, LayerCache) else part)
         return result
 
     def _parts(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if hasattr(value, "nbytes")}
+
+
+def _has_rows(state: object) -> bool:
+    """Whether it is all arrays whose rows can be told apart, which a user's own state isn't."""
+    parts = state._parts().values() if isinstance(state, LayerCache) else [None]
+    return all(isinstance(x, np.ndarray) or (x is not None and _has_rows(x)) for x in parts)
+
+
+def _used(state: State, length: int) -> State:
+    return cast(LayerCache, state).used(length) if _has_rows(state) else state
+
+
+def _row_of(state: State, row: int, length: int) -> State:
+    """Views of one row's first `length` tokens. A user's own state has only that row."""
+    if not _has_rows(state):
+        return state
+    return cast(LayerCache, state).used(length).map(lambda values: values[row : row + 1])
+
+
+def common_prefix(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray) -> int:
+    """How many tokens both begin with."""
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
+    return int(differences[0]) if len(differences) else length
 
 
 def eager_every(state: State) -> int:
@@ -106,35 +138,84 @@ class KVCache(LayerCache):
             keys[:, :, :capacity], values[:, :, :capacity] = self.keys, self.values
             self.keys, self.values = keys, values
 
+    def used(self, length: int) -> Self:
+        result = copy.copy(self)
+        result.keys, result.values = self.keys[:, :, :length], self.values[:, :, :length]
+        return result
+
+
+class Snapshot(NamedTuple):
+    """Copies of one row of the layers that can't rewind, by their index, after `length` tokens."""
+
+    length: int
+    layers: dict[int, State]
+
 
 class Cache:
     """A cache for each layer of the decoder `owner`, for a batch of sequences.
 
     `tokens` has the ids that each row has read, and `lengths` counts them. `nbytes` is the memory
-    set aside, used or not. `dtype` is that of the keys and values.
+    set aside, used or not, without the `snapshots`. `dtype` is that of the keys and values.
     """
 
     def __init__(self, layers: list[State], batch_size: int, owner: object, dtype: str) -> None:
         self.dtype = dtype
         self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
         self.uses = 0  # counts every change, so that a reader can tell if another came between
-        self.weights: str | None = None  # the fingerprint of the weights in its latest chat
+        self.origin: cache_files.Origin | None = None  # the model that first wrote to it
         self._lock = threading.RLock()
         self.restart(layers)
 
     def restart(self, layers: list[State]) -> None:
         """Forget everything, and go on with these empty caches."""
         self.lengths, self.tokens = np.zeros_like(self.lengths), [array("i") for _ in self.lengths]
+        self.snapshots: list[list[Snapshot]] = [[] for _ in self.lengths]  # the shortest first
         self.layers, self.eager_every = layers, {eager_every(layer) for layer in layers} - {0}
-        self.recorded: Any = None  # a decoding step that is bound to the arrays of `layers`
-        self._capacity, self._is_torn = 0, False
+        self.rewinds = all(layer.rewinds for layer in layers)
+        self.has_rows = all(map(_has_rows, layers))
+        # Only attention on a plain KV cache takes several rows' tokens laid end to end.
+        self.packs = all(type(layer) is KVCache for layer in layers)
+        self.recordings: dict[Any, Any] = {}  # steps that are bound to the arrays of `layers`
+        self._capacity = 0
+        self._torn: set[int] = set()  # the rows that were interrupted in a change
         self.uses += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recorded": None, "_lock": None}
+        return vars(self) | {"recordings": {}, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    def copy(self) -> Cache:
+        """A cache that goes on from here by itself."""
+        with self.locked():
+            return copy.deepcopy(self)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a safetensors file, whole or not at all, for the model's `load_cache`."""
+        with self.locked():
+            self._require_whole(range(len(self.tokens)))
+            longest = int(self.lengths.max())
+            layers = [_used(layer, longest) for layer in self.layers]
+            # The last snapshot is enough for a prompt that branches off near the end.
+            shorter = zip(self.snapshots, self.lengths, strict=True)
+            latest = [[x for x in row if x.length < length][-1:] for row, length in shorter]
+            cache_files.write(path, self.origin, self.dtype, self.tokens, layers, latest)
+
+    def load(self, file: cache_files.CacheFile) -> None:
+        """Fill this new cache, which has the file's number of rows and its dtype."""
+        self.tokens, self.lengths = file.tokens, np.array(list(map(len, file.tokens)))
+        self.origin, longest = file.origin, int(self.lengths.max())
+        self.reserve(longest + longest // 8 + 512)  # A first question and its answer copy nothing.
+        for index, layer in enumerate(self.layers):
+            is_users = not _has_rows(layer)
+            file.fill(f"layers.{index}", layer if is_users else _used(layer, longest), is_users)
+            layer.reserve(self._capacity)
+        for row, lengths in enumerate(file.snapshots):
+            for length in lengths:
+                self.snapshots[row].append(snapshot := self.snapshot(row, length))
+                for index, layer in snapshot.layers.items():
+                    file.fill(f"snapshots.{row}.{length}.{index}", layer, not _has_rows(layer))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -153,30 +234,31 @@ class Cache:
     def reserve(self, length: int) -> None:
         """Make room for sequences of `length` tokens now, so that no later step has to."""
         if length > self._capacity:  # Growing by a factor keeps the copying linear in the length.
-            self._grow(max(length, self._capacity * 3 // 2))
+            self.recordings, capacity = {}, max(length, self._capacity * 3 // 2)
+            for layer in self.layers:
+                layer.reserve(capacity)
+            self._capacity = capacity
 
-    def _grow(self, capacity: int) -> None:
-        self.recorded = None
-        for layer in self.layers:
-            layer.reserve(capacity)
-        self._capacity = capacity
+    def layers_of(self, rows: slice) -> list[State]:
+        """The layers' caches for a range of rows, as views."""
+        if rows == slice(0, len(self.tokens)):
+            return self.layers
+        return [cast(LayerCache, x).map(lambda values: values[rows]) for x in self.layers]
 
     @contextmanager
-    def advancing(self, ids: np.ndarray, count: np.ndarray) -> Iterator[None]:
-        """Wraps a forward pass of each row's first `count` ids, and notices an interruption."""
-        if self._is_torn and not self._rewinds():
-            raise ZeroPointError(
-                "This cache was interrupted in the middle of a step. Make a new one."
-            )
-        lengths = self.lengths + count
-        self.reserve(int(lengths.max()))
-        self._is_torn = True
+    def advancing(self, tokens: Mapping[int, list[int]]) -> Iterator[None]:
+        """Wraps a forward pass of these rows' tokens, and notices an interruption."""
+        self._require_whole(tokens)
+        lengths = self.lengths.tolist()
+        self.reserve(max(lengths[row] + len(new) for row, new in tokens.items()))
+        self._torn.update(tokens)
         self.uses += 1
         yield
-        rows = zip(self.tokens, self.lengths.tolist(), ids.tolist(), count.tolist(), strict=True)
-        for tokens, length, row, new in rows:
-            tokens[length:] = array("i", row[:new])
-        self.lengths, self._is_torn = lengths, False
+        for row, new in tokens.items():
+            self.tokens[row][lengths[row] :] = array("i", new)
+            lengths[row] += len(new)
+        self.lengths = np.array(lengths)
+        self._torn.difference_update(tokens)
 
     def check_range(self, results: np.ndarray) -> None:
         """Float16 holds NaN for what overflowed, and so do the `results` that come of it."""
@@ -186,46 +268,83 @@ class Cache:
                 "Use a float32 cache."
             )
 
+    def is_whole(self, row: int) -> bool:
+        """False if a row's layers may be at different tokens, and can't simply go back."""
+        return self.rewinds or row not in self._torn
+
+    def _require_whole(self, rows: Any) -> None:
+        if self._torn and not all(map(self.is_whole, rows)):
+            raise ZeroPointError(
+                "This cache was interrupted in the middle of a step. Make a new one."
+            )
+
+    # Going back, and moving rows
+
+    def snapshot(self, row: int, length: int) -> Snapshot:
+        """What it would take to come back to where a row is now, at `length`."""
+        fixed = {i: _row_of(x, row, length) for i, x in enumerate(self.layers) if not x.rewinds}
+        return Snapshot(length, copy.deepcopy(fixed))
+
+    def keep_snapshot(self, row: int) -> None:
+        """If that makes too many, an earlier one goes: the one that has the next nearest to it."""
+        kept = self.snapshots[row]
+        if (length := int(self.lengths[row])) > (kept[-1].length if kept else 0):
+            kept.append(self.snapshot(row, length))
+        if len(kept) > MOST_SNAPSHOTS:
+            earlier = range(MOST_SNAPSHOTS // 2 + 1)
+            del kept[min(earlier, key=lambda index: kept[index + 1].length - kept[index].length)]
+
+    def reusable(self, row: int, tokens: Sequence[int] | np.ndarray) -> int:
+        """The most of the start of `tokens` that a row holds, and can go back to."""
+        shared = min(common_prefix(self.tokens[row], tokens), int(self.lengths[row]))
+        if self.rewinds or (shared == self.lengths[row] and self.is_whole(row)):
+            return shared
+        return max((x.length for x in self.snapshots[row] if x.length <= shared), default=0)
+
     def trim(self, length: int) -> bool:
-        """Keep only each row's first `length` tokens. Return False if the layers can't forget."""
-        if (self._is_torn or length < self.lengths.max()) and not self._rewinds():
-            return False
-        self.lengths = np.minimum(self.lengths, length)
+        """Keep only each row's first `length` tokens. Return False if the layers can't rewind."""
+        for row in range(len(self.tokens) if self.rewinds else 0):
+            self.take(row, self, row, min(length, int(self.lengths[row])))
+        return self.rewinds
+
+    def rewind(self, row: int, length: int, snapshot: Snapshot) -> None:
+        """Go back to `length` tokens, or if the layers can't, to the earlier `snapshot`."""
+        self._become(row, self, row, snapshot._replace(length=length) if self.rewinds else snapshot)
+
+    def take(self, row: int, source: Cache, source_row: int, length: int | None = None) -> None:
+        """Make a row a copy of one of `source`: all of it, or a `length` that is `reusable`."""
+        is_all = length is None or (length == source.lengths[source_row])
+        if length is None or (is_all and source.is_whole(source_row)) or source.rewinds:
+            state = Snapshot(int(source.lengths[source_row]) if length is None else length, {})
+        else:
+            state = next(x for x in source.snapshots[source_row] if x.length == length)
+        self._become(row, source, source_row, state)
+
+    def _become(self, row: int, source: Cache, source_row: int, state: Snapshot) -> None:
+        """Copy a row's first tokens. The layers that `state` has come from there."""
+        length, is_same = state.length, source is self and row == source_row
+        tokens = source.tokens[source_row][:length]
+        snapshots = [x for x in source.snapshots[source_row] if x.length <= length]
+        is_whole = bool(state.layers) or source.is_whole(source_row)
+        self.reserve(length)
+        self._torn.add(row)
         self.uses += 1
-        for tokens in self.tokens:
-            del tokens[length:]
-        return True
+        self.lengths[row], self.snapshots[row] = 0, []
+        for index, layer in enumerate(source.layers):
+            if index in state.layers:
+                self._put(row, index, state.layers[index])
+            elif not is_same:
+                self._put(row, index, _row_of(layer, source_row, length))
+        self.tokens[row], self.snapshots[row], self.lengths[row] = tokens, snapshots, length
+        if is_whole:
+            self._torn.discard(row)
 
-    def copy(self) -> Cache:
-        """A cache that goes on from here by itself."""
-        return copy.deepcopy(self)
-
-    def select(self, rows: Sequence[int]) -> Cache:
-        """A cache with copies of these rows."""
-        return self._combined(lambda values: values[list(rows)], [self.tokens[row] for row in rows])
-
-    def join(self, other: Cache) -> Cache:
-        """A cache with copies of these rows, and then of `other`'s."""
-        if other.owner != self.owner:
-            raise ZeroPointError("Only caches of one model can be joined.")
-        capacity = max(self._capacity, other._capacity)
-        for cache in self, other:
-            cache._grow(capacity)
-        return self._combined(lambda *both: np.concatenate(both), self.tokens + other.tokens, other)
-
-    def _combined(
-        self, function: Callable[..., np.ndarray], tokens: list[array], *others: Cache
-    ) -> Cache:
-        caches = self, *others
-        groups = zip(*(cast(list[LayerCache], cache.layers) for cache in caches), strict=True)
-        dtype = np.result_type(*(cache.dtype for cache in caches)).name
-        result = Cache(
-            [first.map(function, *rest) for first, *rest in groups], 0, self.owner, dtype
-        )
-        result.lengths = function(*(cache.lengths for cache in caches))
-        result.tokens, result._capacity = [row[:] for row in tokens], self._capacity
-        result._is_torn = any(cache._is_torn for cache in caches)
-        return result
-
-    def _rewinds(self) -> bool:
-        return all(layer.rewinds for layer in self.layers)
+    def _put(self, row: int, index: int, state: State) -> None:
+        """Copy a state of one row into the leading corner of a layer's arrays."""
+        if not _has_rows(state):
+            self.layers[index] = copy.deepcopy(state)
+            self.layers[index].reserve(self._capacity)
+            return
+        targets = cast(LayerCache, self.layers[index]).state_dict()
+        for name, values in cast(LayerCache, state).state_dict().items():
+            targets[name][row, *map(slice, values.shape[1:])] = values[0]

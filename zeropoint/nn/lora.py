@@ -1,8 +1,10 @@
 """LoRA (Hu et al., 2021): training a low-rank change to a frozen projection."""
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,8 +12,10 @@ from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.functional.matmul import add_low_rank
 from zeropoint.kernels.formats import dequantize
-from zeropoint.nn.linear import Linear
+from zeropoint.nn.linear import Linear, fused_groups
 from zeropoint.nn.module import Module
+
+Model = TypeVar("Model", bound=Module)
 
 _FROZEN = "_frozen_for_lora"  # the attribute in which a model lists what `attach` froze
 
@@ -59,6 +63,12 @@ def attach(model: Module, layers: Iterable[Linear], settings: LoraSettings) -> N
     for layer in layers:
         outputs, inputs = layer.weight.shape
         layer.adapter = Lora(inputs, outputs, settings).train(model.training)
+
+
+def sharing_weights(model: Model, *shared: object) -> Model:
+    """A copy of `model` that can take another adapter. Its weights and `shared` are not copied."""
+    stacks = [x for group in fused_groups(model) for x in (group._weights, group._biases)]
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *stacks, *shared)})
 
 
 def merge(model: Module) -> None:

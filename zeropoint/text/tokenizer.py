@@ -163,6 +163,19 @@ class Tokenizer:
             ids += piece
         return ids
 
+    def encode_after(self, before: str, text: str, context: int | None = None) -> list[int]:
+        """The ids of `text` when it follows `before`, whose own ids must not change.
+
+        If a token would span the two, a line break stands in for `before`: encoded alone, the text
+        would gain a leading space from some tokenizers.
+        """
+        encode = partial(self.encode_prompt, context=context, add_special_tokens=False)
+        for lead in (before, "\n"):
+            own, both = encode(lead), encode(lead + text)
+            if both[: len(own)] == own:
+                return both[len(own) :]
+        return encode(text)
+
     def encoding(self, text: str, *, add_special_tokens: bool = True) -> tokenizers.Encoding:
         """Like `encode`, but all at once, and also says which characters each token covers."""
         if not isinstance(text, str):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.text.messages import THINK, function_of, normalize_call, split_reasoning
+from zeropoint.text.messages import END_THINK, THINK, function_of, normalize_call, split_reasoning
 
 OPENING = """\
 {#- Added by ZeroPoint, for what the template below lacks of tools. #}
@@ -135,6 +135,29 @@ def parse_reply(
         position = (closing or start).end()
     kept += text[position:]
     return Reply(kept.strip() if calls else kept, reasoning, calls)
+
+
+def certain_parts(
+    reply: str, prompt: str = "", tools: Sequence[Mapping[str, Any]] | None = None
+) -> tuple[str, str]:
+    """How the text and the reasoning of `parse_reply` will begin, however `reply` goes on."""
+    reasoning: str | None = ""
+    if THINK.startswith(reply.lstrip()):
+        return "", ""
+    if prompt.rstrip().endswith(THINK) or reply.lstrip().startswith(THINK):
+        reasoning, reply = split_reasoning(reply)
+        if reasoning is None:
+            return "", _before(reply.lstrip().removeprefix(THINK), END_THINK).strip()
+        reply = reply.lstrip()
+    may_be_bare_call = tools and reply.lstrip().startswith(("{", "["))
+    return "" if may_be_bare_call else _before(reply, "<tool_call>").rstrip(), reasoning.strip()
+
+
+def _before(text: str, tag: str) -> str:
+    """`text` up to `tag`, or up to an ending that may become it."""
+    text = text.partition(tag)[0]
+    begun = (size for size in range(len(tag) - 1, 0, -1) if text.endswith(tag[:size]))
+    return text[: len(text) - next(begun, 0)]
 
 
 def _calls_at(text: str, start: int) -> tuple[list[dict[str, Any]], int]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.models.slots.test_layer import AS_LLAMA, BASE, BLOCK, in_pieces, make, tokens
+from tests.tiny import replay_of
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.kernels.numpy import slot_attention as kernels
 from zeropoint.kernels.numpy.slots import ALL_PAIRS_UP_TO, Layout
@@ -50,7 +51,7 @@ def test_a_large_head_is_read_alike_whole_in_chunks_and_replayed(mixer, backend)
     model(ids[:, :600], cache=cache)
     for i in range(600, 650):
         np.testing.assert_allclose(model(ids[:, [i]], cache=cache).data, whole[:, [i]], atol=5e-4)
-    assert cache.recorded.replay.is_compiled == (backend == "numba")
+    assert replay_of(cache).is_compiled == (backend == "numba")
 
 
 def test_only_a_model_with_budgets_gets_the_linear_write():

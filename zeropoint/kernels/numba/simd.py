@@ -186,7 +186,19 @@ def _define(function: Callable[..., Any], instruction: str) -> None:
 
 
 _define(operator.add, "fadd")
+_define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    """The larger in each lane, or `a` where either is NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first, second = arguments
+        return builder.select(builder.fcmp_ordered(">", second, first), second, first)
+
+    return _lanes(_lanes, _lanes), generate
 
 
 # The order of the steps in `exp` carries its precision.

@@ -80,22 +80,25 @@ def cached_attention(
 ) -> np.ndarray:
     """Append each row's first `count` keys and values at `start`, then attend.
 
-    `keys` and `values` are (batch, kv_heads, capacity, head_dim). Padding gets zeros.
+    `keys` and `values` are (batch, kv_heads, capacity, head_dim). Padding gets zeros. If qkv has
+    one row and the cache several, it is packed: the first row's tokens, then the second's, and on.
     """
-    result = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype)
+    result, offset = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype), 0
     for row, (first, new) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
+        own = np.s_[row, :new] if len(qkv) == len(keys) else np.s_[0, offset : offset + new]
+        offset += new
         if new == 1:
             visible = np.s_[row, :, max(first + 1 - window, 0) : first + 1]
-            _one_token(qkv[row, 0], keys[visible], values[visible], scale, result[row, 0])
+            _one_token(qkv[own][0], keys[visible], values[visible], scale, result[own][0])
         elif new:
-            queries, *added = unpack(qkv[row : row + 1, :new], keys.shape[1], scale)
+            queries, *added = unpack(qkv[own][None], keys.shape[1], scale)
             own_keys, own_values = (x[row : row + 1, :, : first + new] for x in (keys, values))
             own_keys[:, :, first:], own_values[:, :, first:] = (stored_like(x, keys) for x in added)
             own_keys, own_values = widened(own_keys), widened(own_values)
             mixed = np.empty_like(queries)
             for rows, seen, weights, _ in _blocks(queries, own_keys, new, window):
                 np.matmul(weights, own_values[seen], out=mixed[rows])
-            result[row, :new] = ungroup(mixed, new).reshape(new, -1)
+            result[own] = ungroup(mixed, new).reshape(new, -1)
     return result
 
 
