@@ -80,7 +80,8 @@ def rate(work: Callable[[], object], amount: float, times: int = 1) -> Callable[
 
 def _start(contender: Contender) -> subprocess.Popen[str]:
     command = [sys.executable, "-m", __name__, contender.prepare, json.dumps(contender.arguments)]
-    environment = os.environ | {"ZEROPOINT_BACKEND": contender.backend, "PYTHONPATH": str(SCRIPTS)}
+    paths = os.pathsep.join(map(str, (SCRIPTS, SCRIPTS.parent)))
+    environment = os.environ | {"ZEROPOINT_BACKEND": contender.backend, "PYTHONPATH": paths}
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
     )

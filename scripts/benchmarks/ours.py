@@ -20,10 +20,14 @@ Measure = Callable[[], float]
 
 
 def decode(
-    dtype: str = "auto", batch: int = 1, new_tokens: int = workloads.NEW_TOKENS, lora: bool = False
+    dtype: str = "auto",
+    batch: int = 1,
+    new_tokens: int = workloads.NEW_TOKENS,
+    lora: bool = False,
+    repo: str = workloads.MODEL,
 ) -> Measure:
     """New tokens a second after the first, with the choice of each and its text included."""
-    model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
+    model = ZeroPoint.from_pretrained(repo, dtype=dtype)
     if lora:
         model.add_adapter(**workloads.LORA)
     options: Any = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
@@ -43,8 +47,8 @@ def decode(
     return measure
 
 
-def prefill(length: int, dtype: str = "auto") -> Measure:
-    model = ZeroPoint.from_pretrained(workloads.MODEL, dtype=dtype)
+def prefill(length: int, dtype: str = "auto", repo: str = workloads.MODEL) -> Measure:
+    model = ZeroPoint.from_pretrained(repo, dtype=dtype)
     [ids] = workloads.random_ids(1, length).tolist()
     return rate(
         lambda: list(in_order(model._engine(1), [model._reply(ids, {"max_new_tokens": 1})])), length
@@ -59,9 +63,12 @@ def train(
     lora: bool = False,
     repo: str = workloads.MODEL,
     recompute: bool = False,
+    dtype: str = "auto",
 ) -> Measure:
     """Tokens a second through the training loop: forward, backward, clipping and AdamW."""
-    model = ZeroPoint.from_config(config) if config else ZeroPoint.from_pretrained(repo)
+    model = (
+        ZeroPoint.from_config(config) if config else ZeroPoint.from_pretrained(repo, dtype=dtype)
+    )
     model.model.recompute = recompute
     if lora:
         model.add_adapter(**workloads.LORA)

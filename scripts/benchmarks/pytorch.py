@@ -16,8 +16,8 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def _pretrained() -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=torch.float32)
+def _pretrained(repo: str = workloads.MODEL) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
 
 
 class _Clock:
@@ -57,13 +57,14 @@ def train(
     steps: int,
     lora: bool = False,
     compiled: bool = False,
+    repo: str = workloads.MODEL,
 ) -> Measure:
     if config:
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**config)
         )
     else:
-        model = _pretrained()
+        model = _pretrained(repo)
     ids = torch.from_numpy(workloads.random_ids(batch, length, model.config.vocab_size))
     if lora:
         import peft

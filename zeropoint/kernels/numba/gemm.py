@@ -24,8 +24,8 @@ WIDTH = 2 * LANES  # Both sides of the matrix must be multiples of this.
 _DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill 300 kB of a core's cache.
 
 # The tile is cut for AVX2. With wider vectors or a matrix unit, BLAS is ahead in spite of the copy.
-_FEATURES = binding.get_host_cpu_features()
-SUITS_THIS_CPU = bool(_FEATURES.get("avx2") and not _FEATURES.get("avx512f"))
+FEATURES = binding.get_host_cpu_features()
+SUITS_THIS_CPU = bool(FEATURES.get("avx2") and not FEATURES.get("avx512f"))
 
 
 @compiled
