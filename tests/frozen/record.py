@@ -8,6 +8,7 @@ The expected results come from models that were never loaded, and runs that were
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,19 @@ def decoder(name):
         parameter.data = values.astype(dtype).astype(np.float32)
     model.save_pretrained(name, dtype=dtype, max_shard_size=3000 if name == "qwen3" else "1GB")
     return uses.of_decoder(model)
+
+
+def quantized():
+    """Rows and widths that don't fill a panel or a block are stored with padding."""
+    expected, sizes = {}, LLAMA | {"hidden_size": 32, "intermediate_size": 40}
+    for name, model_type, config in [("int4", "llama", sizes), ("int8", *DECODERS["gpt2"][:2])]:
+        with tempfile.TemporaryDirectory() as wide:
+            tiny_model(model_type, **config).save_pretrained(wide)
+            model = ZeroPoint.from_pretrained(wide, dtype=name)
+        model.generation_config = {"max_new_tokens": 4}
+        model.save_pretrained(name, dtype=name)
+        expected[name] = uses.of_weights(model)
+    return expected
 
 
 def adapter():
@@ -151,8 +165,8 @@ def format1():
 
 
 def format2():
-    """It differs only for a model with `slot_budgets`."""
-    return {"budgets": decoder("budgets")}
+    """It differs for a model with `slot_budgets`, and for quantized weights."""
+    return {"budgets": decoder("budgets"), **quantized()}
 
 
 def write(folder):

@@ -27,6 +27,12 @@ def of_decoder(model):
     }
 
 
+def of_weights(model):
+    """Integer products round their inputs, so it is the weights that must stay the same."""
+    values = [np.asarray(parameter, np.float32) for parameter in model.parameters()]
+    return {"sums": [x.ravel() @ np.cos(np.arange(x.size)) for x in values]}
+
+
 def of_bert(model):
     chances = [[row[label] for label in model.labels] for row in model.classify(TEXTS)]
     return {"labels": model.labels, "chances": chances, "vectors": model.embed(TEXTS)[:, :6]}
@@ -81,6 +87,7 @@ def run(kind, base, data, measure, folder, **settings):
 USES = {
     **dict.fromkeys(["llama", "qwen2", "qwen3", "gpt2", "slots", "window", "budgets"], decoder),
     "adapter": adapter,
+    **dict.fromkeys(["int4", "int8"], lambda name: of_weights(ZeroPoint.from_pretrained(name))),
     "bert": lambda folder: of_bert(Bert.from_pretrained(folder)),
     "slots-run": functools.partial(run, ZeroPoint, "slots", "pairs.jsonl", of_decoder),
     "lora-run": functools.partial(run, ZeroPoint, "llama", "pairs.jsonl", of_decoder),

@@ -23,7 +23,7 @@ from zeropoint.base.settings import Settings
 from zeropoint.functional.packed import row_starts
 from zeropoint.hub.layout import CONFIG
 from zeropoint.hub.source import Source
-from zeropoint.hub.tensors import TensorFiles
+from zeropoint.hub.tensors import TensorFiles, TensorReader
 from zeropoint.models.encoders.names import EncoderNames
 from zeropoint.models.encoders.network import (
     HEAD_CLASSES,
@@ -264,7 +264,7 @@ class Bert(BertNetwork, Pretrained):
     def _read_extras(self, found: Checkpoint) -> None:
         self._sentence_files = SentenceFiles(self.model.width, found.source_of(MODULES))
 
-    def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
+    def _match_weights(self, files: TensorReader, where: str) -> dict[str, str]:
         def holds(head: str, weight: str) -> bool:
             names = EncoderNames(self.model, head)
             return names.stored(weight) in names.found(files)

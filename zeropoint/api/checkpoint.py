@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, accounting for what they say, and writing them."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -14,22 +15,27 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.cards import Card, write_card
+from zeropoint.hub.folders import checked_path
 from zeropoint.hub.layout import (
     ADAPTER_BASE,
     ADAPTER_CONFIG,
     BASE_KEY,
     CONFIG,
     FORMAT_KEY,
+    QUANTIZATION_KEY,
     format_of,
+    is_gguf,
+    quantized_dtype,
 )
 from zeropoint.hub.source import Source, open_source
-from zeropoint.hub.tensors import write_tensors
+from zeropoint.hub.tensors import TensorReader, WeightFiles, write_tensors
 from zeropoint.models import weights
 from zeropoint.nn import Module, lora
 from zeropoint.nn.parameter import deferred_weights
 
 Model = TypeVar("Model", bound=Module)
 
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 # Older configs hold these, and transformers uses them where there is no generation_config.json.
 GENERATION_KEYS = (
     *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "do_sample", "temperature"),
@@ -144,11 +150,17 @@ def find(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    gguf_file: str | None = None,
     **access: Any,
 ) -> Checkpoint:
-    """Open a repo or a folder, and read its configs. `access` has keywords of `open_source`."""
+    """Open a repo, a folder or a GGUF file, and read its configs.
+
+    `gguf_file` is in `base` if that is given. `access` has keywords of `open_source`.
+    """
     checks.instance("base", base, str | PathLike | None, "a repo id or a folder")
-    source = open_source(address, revision=revision, subfolder=subfolder, **access)
+    checks.instance("gguf_file", gguf_file, str | None, "the name of a file")
+    where = {"revision": revision, "subfolder": subfolder, **access}
+    source = _open(address, gguf_file if base is None else None, **where)
     adapter = adapters.read_config(source)
     values = source.read_json(ADAPTER_BASE) if adapter else None
     notes = Settings(values or {}, f"{ADAPTER_BASE} in {source.name}")
@@ -158,29 +170,77 @@ def find(
                 f"{checks.option('base')} is for an adapter, and {source.name} has no "
                 f"{ADAPTER_CONFIG}."
             )
-        whole, subfolder = open_source(base, **access), None
+        whole, subfolder = _open(base, gguf_file, **access), None
     elif adapter is None or _is_folder_with_model(source):
         whole = source
     else:
         subfolder = notes.get("subfolder", None)
-        whole = _open_base(adapter, subfolder, access)
+        whole = _open_base(adapter, subfolder, notes.get("gguf_file", None), access)
     config = _read_config(whole, is_base=adapter is not None)
     return Checkpoint(source, whole, subfolder, config, adapter, notes, base is not None)
 
 
+def _open(address: str | PathLike[str], gguf_file: str | None, **where: Any) -> Source:
+    """A folder or a repo; or a GGUF file, by its path, by name, or as the only model there."""
+    if isinstance(address, str | PathLike) and _names_a_gguf_file(address):
+        if gguf_file is not None or where.get("subfolder"):
+            raise ZeroPointError(f"{address} is a file, so it has no other file or folder in it.")
+        address, gguf_file = Path(address).parent, Path(address).name
+    source = open_source(address, **where)
+    if gguf_file is None:
+        found = list(filter(is_gguf, source.files()))
+        if not found or source.has(ADAPTER_CONFIG) or any(map(source.has, _WEIGHT_FILES[:2])):
+            return source
+        if len(found) > 1:
+            raise ZeroPointError(
+                f"{source.name} has several GGUF files: {listing(found, most=30)}. Name one with "
+                f"{checks.option('gguf_file')}."
+            )
+        gguf_file = found[0]
+    from zeropoint.gguf.source import GgufSource
+
+    return GgufSource(source, gguf_file)
+
+
+def _names_a_gguf_file(address: str | PathLike[str]) -> bool:
+    """Ollama keeps such files under other names."""
+    if (path := checked_path(address)).is_file():
+        with suppress(OSError), path.open("rb") as stream:
+            return is_gguf(path.name) or stream.read(4) == b"GGUF"
+        return is_gguf(path.name)
+    if is_gguf(path.name) and not path.is_dir():
+        raise ZeroPointError(
+            f"There is no file {address}. For one in a repo, give the repo and "
+            f"{checks.option('gguf_file')}."
+        )
+    return False
+
+
+def open_weights(source: Source) -> TensorReader:
+    """The weights of a whole model, which are downloaded if need be."""
+    if source.gguf_file is None:
+        return WeightFiles(source)
+    from zeropoint.gguf.source import GgufWeights
+
+    return GgufWeights(source)
+
+
 def _is_folder_with_model(source: Source) -> bool:
     """In transformers, such a folder is its adapter's base. A repo's adapter names its base."""
-    files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-    return source.repo_id is None and source.has(CONFIG) and any(map(source.has, files))
+    return source.repo_id is None and source.has(CONFIG) and any(map(source.has, _WEIGHT_FILES))
 
 
-def _open_base(adapter: Settings, subfolder: str | None, access: dict[str, Any]) -> Source:
+def _open_base(
+    adapter: Settings, subfolder: str | None, gguf_file: str | None, access: dict[str, Any]
+) -> Source:
     address, revision = adapter.get(BASE_KEY, ""), adapter.get("revision", None)
     advice = f"Give the base model with {checks.option('base')}"
-    if not address or not all(isinstance(x, str | None) for x in (address, revision, subfolder)):
+    if not address or not all(
+        isinstance(x, str | None) for x in (address, revision, subfolder, gguf_file)
+    ):
         adapter.refuse(BASE_KEY, f"it must be a repo id or a folder. {advice}")
     try:
-        return open_source(address, revision=revision, subfolder=subfolder, **access)
+        return _open(address, gguf_file, revision=revision, subfolder=subfolder, **access)
     except ZeroPointError as error:
         raise ZeroPointError(
             f"Can't open the base model, {BASE_KEY} of {adapter.where}. {error} {advice} if it "
@@ -195,7 +255,7 @@ def _read_config(source: Source, is_base: bool) -> Settings:
             f"{source.contents()}. Check the name, the revision and the subfolder."
         )
     config = Settings(values, f"{CONFIG} in {source.name}")
-    if config.get("quantization_config", None):
+    if config.get(QUANTIZATION_KEY, None) and not quantized_dtype(values):
         int8 = checks.option("dtype", "int8")
         if is_base:
             raise ZeroPointError(
@@ -204,7 +264,7 @@ def _read_config(source: Source, is_base: bool) -> Settings:
                 f"it was made from with {checks.option('base')}; {int8} saves memory."
             )
         config.refuse(
-            "quantization_config", f"ZeroPoint quantizes by itself: load the original with {int8}"
+            QUANTIZATION_KEY, f"ZeroPoint quantizes by itself: load the original with {int8}"
         )
     return config
 
@@ -243,6 +303,12 @@ def init_empty(build: Callable[[Settings], Model], config: Settings, dtype: str 
     return model
 
 
+def checked_dtype(dtype: str | None) -> str | None:
+    """The dtype that a save was asked for."""
+    names = {name: name for name in (*weights.STORED_DTYPES, "int8", "int4")}
+    return None if dtype is None else checks.choice("dtype", dtype, names)
+
+
 def write(
     model: Module,
     spec: CheckpointSpec,
@@ -252,21 +318,24 @@ def write(
     max_shard_size: str | int = "5GB",
 ) -> None:
     """Write into `staging` the checkpoint that is to become `folder`."""
-    if dtype is not None:
-        dtype = checks.choice("dtype", dtype, {name: name for name in weights.STORED_DTYPES})
+    dtype = checked_dtype(dtype)
     facts = spec.provenance.card_facts(model)
-    base_model, is_exact = facts.base_model, not dtype or weights.exact_dtype(model, dtype) == dtype
+    base_model, is_exact = facts.base_model, dtype in (None, "float32")
+    is_exact = is_exact or weights.is_stored_as_held(model, str(dtype))
     if has_adapter := bool(lora.adapters(model)):
+        if dtype not in (None, *weights.STORED_DTYPES):
+            raise ZeroPointError(f"An adapter is saved in floats. For {dtype}, merge it first.")
         adapters.write(model, spec, staging, weights.STORED_DTYPES[dtype or "float32"])
         base = spec.provenance.address(spec.backbone)
         base_model = base.name if base.revision else None  # A folder has no revision.
     else:
-        dtype = dtype or weights.exact_dtype(model, weights.stored_dtype(spec.config).name)
-        tensors = weights.stored_weights(model, spec.names, dtype)
-        write_tensors(staging, tensors, max_shard_size=max_shard_size)
-        write_json(
-            staging / CONFIG, spec.stored_config(dtype) | {FORMAT_KEY: format_of(spec.config)}
+        dtype = weights.saved_dtype(model, spec.config, dtype)
+        tensors, config = (
+            weights.stored_weights(model, spec.names, dtype),
+            spec.stored_config(dtype),
         )
+        write_tensors(staging, tensors, max_shard_size=max_shard_size)
+        write_json(staging / CONFIG, config | {FORMAT_KEY: format_of(config)})
     for name, values in spec.files.items():
         (staging / name).parent.mkdir(exist_ok=True)
         write_json(staging / name, values)

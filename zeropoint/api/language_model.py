@@ -23,7 +23,7 @@ from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.functional.checks import as_indices
-from zeropoint.hub.tensors import TensorFiles
+from zeropoint.hub.tensors import TensorReader
 from zeropoint.inference.engine import Engine
 from zeropoint.inference.generation import Generation, in_order
 from zeropoint.inference.prompts import Encoder, Prompt, Replier, Tools
@@ -125,7 +125,7 @@ class ZeroPoint(Pretrained):
             self._named_as_ignored = self._named_as_ignored.union(new)
             notice(f"{asker} asks for {listing(new)}, which ZeroPoint's generation lacks.")
 
-    def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
+    def _match_weights(self, files: TensorReader, where: str) -> dict[str, str]:
         names = self._architecture.names
         found, embedding = names.found(files), names.stored("model.embed_tokens.weight")
         if self.config["tie_word_embeddings"] and not fold_tied(files, found, _HEAD, embedding):

@@ -19,8 +19,9 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.settings import Settings
 from zeropoint.distributed import world
+from zeropoint.hub.layout import CONFIG, quantized_dtype
 from zeropoint.hub.source import Source, open_source
-from zeropoint.hub.tensors import TensorFiles
+from zeropoint.hub.tensors import TensorFiles, TensorReader
 from zeropoint.kernels.formats import DTYPES
 from zeropoint.models import weights
 from zeropoint.models.weights import fingerprint
@@ -83,7 +84,7 @@ class Pretrained(Module, ABC):
         """Read the small files besides the config and the tokenizer."""
 
     @abstractmethod
-    def _match_weights(self, files: TensorFiles, where: str) -> dict[str, str]:
+    def _match_weights(self, files: TensorReader, where: str) -> dict[str, str]:
         """Take on the heads that `files` hold. Map each weight's name in full to its name there."""
 
     def _match_adapter(self, source: Source, config: Settings, files: TensorFiles) -> None:
@@ -112,17 +113,20 @@ class Pretrained(Module, ABC):
         local_files_only: bool = False,
         num_slots: int | None = None,
         base: str | PathLike[str] | None = None,
+        gguf_file: str | None = None,
     ) -> Self:
-        """Load a model or a PEFT adapter from a Hub repo or a folder, with its tokenizer.
+        """Load a model or a PEFT adapter from a Hub repo, a folder or a GGUF file.
 
         `dtype` is how weights are held: "auto", "float32", "bfloat16", "int8" or "int4". The last
         two multiply in integers, and all other arithmetic is float32. `num_slots` resizes the
         memory of a slot model. `base` is a repo or a folder to apply an adapter to, in place of the
-        model that the adapter names.
+        model that the adapter names. `gguf_file` names a GGUF file in the source, or in `base`.
         """
         dtype = checks.choice("dtype", dtype, {name: name for name in ("auto", *DTYPES)})
         access = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        found = checkpoint.find(source, base, revision=revision, subfolder=subfolder, **access)
+        found = checkpoint.find(
+            source, base, revision=revision, subfolder=subfolder, gguf_file=gguf_file, **access
+        )
         return cls._load(found, dtype, num_slots)
 
     @classmethod
@@ -135,7 +139,8 @@ class Pretrained(Module, ABC):
         model._read_extras(found)
         adapter_files = found.adapter and adapters.open_weights(found.source)
         model._load_weights(found.base, dtype)
-        is_exact, backbone = dtype in ("auto", "float32"), model._spec.backbone
+        stored, backbone = quantized_dtype(found.config.values), model._spec.backbone
+        is_exact = weights.keeps_codes(dtype, stored) if stored else dtype in ("auto", "float32")
         model._provenance = provenance = Provenance(found.source, found.base)
         held = provenance.stored_in(backbone, found.base, found.subfolder, is_exact)
         if found.adapter and adapter_files:
@@ -147,7 +152,7 @@ class Pretrained(Module, ABC):
         return model
 
     def _load_weights(self, source: Source, dtype: str) -> None:
-        files = TensorFiles(source)
+        files = checkpoint.open_weights(source)
         found = self._match_weights(files, source.name)
         weights.load_weights(self, files, found, self._spec.names, dtype, source.name)
 
@@ -189,10 +194,10 @@ class Pretrained(Module, ABC):
     ) -> None:
         """Write a checkpoint, whole or not at all. Without `dtype`, no precision is lost.
 
-        A model with an adapter saves only that.
+        "int8" and "int4" round what is not yet so narrow. A model with an adapter saves only that.
         """
         self._snapshot(optimizer, dtype=dtype, max_shard_size=max_shard_size).save(folder)
-        self._saved_in(folder, is_exact=dtype in (None, "float32"))
+        self._saved_in(folder, dtype)
 
     def push_to_hub(
         self,
@@ -205,12 +210,13 @@ class Pretrained(Module, ABC):
         commit_message: str | None = None,
         token: str | bool | None = None,
         overwrite: bool = False,
+        dtype: str | None = None,
     ) -> CommitInfo:
         """Publish the files of `save_pretrained` as one commit.
 
         Files in the repo that ZeroPoint did not write are replaced only with `overwrite`.
         """
-        return self._snapshot(optimizer).push(
+        return self._snapshot(optimizer, dtype=dtype).push(
             repo_id,
             private=private,
             revision=revision,
@@ -224,10 +230,14 @@ class Pretrained(Module, ABC):
         write = functools.partial(checkpoint.write, self, self._spec, **options)
         return Snapshot(self, write, optimizer)
 
-    def _saved_in(self, folder: str | PathLike[str], is_exact: bool = True) -> None:
+    def _saved_in(self, folder: str | PathLike[str], dtype: str | None = None) -> None:
         """Note that `folder` can be the base of an adapter that is added later."""
         if world().rank == 0 and not lora.adapters(self):
             source = open_source(Path(folder))
+            stored = quantized_dtype(source.read_json(CONFIG) or {}) or checkpoint.checked_dtype(
+                dtype
+            )
+            is_exact = weights.is_stored_as_held(self, stored or "float32")
             self._provenance.stored_in(self._spec.backbone, source, is_exact=is_exact)
 
     # Training

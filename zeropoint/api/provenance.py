@@ -19,11 +19,12 @@ from zeropoint.nn import Module
 class Address(NamedTuple):
     """Where some weights are stored. There is no fingerprint if we hold them only rounded."""
 
-    name: str  # a repo id or a folder
+    name: str  # a repo id, a folder or a GGUF file
     revision: str | None
     subfolder: str | None
     fingerprint: str | None
     config: dict[str, str]  # from `config_hashes`
+    gguf_file: str | None = None
 
 
 def config_hashes(source: Source) -> dict[str, str]:
@@ -33,6 +34,12 @@ def config_hashes(source: Source) -> dict[str, str]:
         for key, value in (source.read_json(CONFIG) or {}).items()
         if value is not None
     }
+
+
+def _resolved(source: Source) -> Path:
+    """A file keeps its own name, as it may be a link to a nameless one in the Hub's cache."""
+    path = Path(source.name)
+    return path.parent.resolve() / path.name if source.gguf_file else path.resolve()
 
 
 @dataclass
@@ -102,10 +109,13 @@ class Provenance:
         """
         known = self._addresses.get(held := fingerprint(model))
         if known is None or known.revision is None:
-            name = source.repo_id or str(Path(source.name).resolve())
+            name = source.repo_id or str(_resolved(source))
             subfolder = subfolder if source.repo_id else None  # A folder's name includes it.
+            gguf_file = source.gguf_file if source.repo_id else None
             exact, config = held if is_exact else None, config_hashes(source)
-            self._addresses = {held: Address(name, source.commit, subfolder, exact, config)}
+            self._addresses = {
+                held: Address(name, source.commit, subfolder, exact, config, gguf_file)
+            }
         return held
 
     def address(self, model: Module) -> Address:

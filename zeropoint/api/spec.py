@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zeropoint.api.provenance import Provenance
+from zeropoint.hub.layout import QUANTIZATION_KEY, quantization_config, quantized_dtype
 from zeropoint.models.weights import WeightNames
 from zeropoint.nn import Module
 from zeropoint.text.tokenizer import Tokenizer
@@ -33,4 +34,8 @@ class CheckpointSpec:
     def stored_config(self, dtype: str) -> dict[str, Any]:
         """The keys of config.json for weights that are stored as `dtype`."""
         config = {key: value for key, value in self.config.items() if key not in _STALE_KEYS}
+        if quantized_dtype(config):
+            del config[QUANTIZATION_KEY]
+        if dtype in ("int8", "int4"):
+            config, dtype = config | quantization_config(dtype), "float32"
         return config | {"architectures": [self.class_name], "dtype": dtype}

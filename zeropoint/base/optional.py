@@ -6,7 +6,7 @@ from types import ModuleType
 
 from zeropoint.base.errors import ZeroPointError
 
-_EXTRAS = {"numba": "fast", "matplotlib": "plot", "mpi4py": "mpi"}
+_EXTRAS = {"numba": "fast", "matplotlib": "plot", "mpi4py": "mpi", "gguf": "gguf"}
 _EXTRAS |= {"starlette": "serve", "uvicorn": "serve"}
 
 

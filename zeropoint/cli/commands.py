@@ -22,6 +22,8 @@ _COMMANDS = [
     "embed",
     "convert",
     "compare",
+    "merge",
+    "export",
     "push",
     "info",
 ]

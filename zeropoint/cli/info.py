@@ -11,7 +11,7 @@ from zeropoint.base.machine import free_memory
 from zeropoint.base.notices import size_text
 from zeropoint.base.threads import thread_count
 from zeropoint.base.version import __version__
-from zeropoint.cli.options import base_flag, class_of, source_flags
+from zeropoint.cli.options import base_flag, class_of, gguf_flag, source_flags
 from zeropoint.kernels.dispatch import backend
 from zeropoint.kernels.formats import DTYPES
 from zeropoint.models.weights import held_bytes, held_dtype, stored_dtype
@@ -21,6 +21,7 @@ from zeropoint.models.weights import held_bytes, held_dtype, stored_dtype
 @click.argument("model", required=False)
 @source_flags
 @base_flag
+@gguf_flag
 def command(model: str | None, **where: str | None) -> None:
     """Show the backend and threads, and MODEL's size and memory need. Downloads no weights."""
     free = free_memory()

@@ -36,6 +36,7 @@ source_flags = together(
     click.option("--subfolder", help="Where in MODEL the checkpoint is."),
 )
 base_flag = _flag("--base", str, "The model to apply an adapter to.", "the one that it names")
+gguf_flag = click.option("--gguf-file", metavar="NAME", help="A GGUF file in MODEL, or in --base.")
 
 
 def class_of(config: Settings) -> type[Pretrained]:
@@ -53,6 +54,7 @@ def with_model(command: Command) -> Command:
         click.argument("model"),
         source_flags,
         base_flag,
+        gguf_flag,
         click.option(
             "--dtype",
             type=click.Choice(["auto", *DTYPES]),
@@ -64,7 +66,7 @@ def with_model(command: Command) -> Command:
     )
     @functools.wraps(command)
     def run(model: str, **flags: Any) -> Any:
-        where = {key: flags.pop(key) for key in ("base", "revision", "subfolder")}
+        where = {key: flags.pop(key) for key in ("base", "revision", "subfolder", "gguf_file")}
         dtype, num_slots = flags.pop("dtype"), flags.pop("num_slots")
 
         def load(kind: type[Pretrained] | None = None) -> Pretrained:

@@ -26,7 +26,7 @@ from zeropoint.base.settings import parse_json
 from zeropoint.hub import client
 from zeropoint.hub.client import COMMIT_HASH, HubError, RevisionNotFound, Token
 from zeropoint.hub.folders import checked_path
-from zeropoint.hub.layout import ADAPTER_CONFIG, CONFIG, MAX_TEXT_BYTES, is_checkpoint_file
+from zeropoint.hub.layout import ADAPTER_CONFIG, CONFIG, MAX_TEXT_BYTES, is_checkpoint_file, is_gguf
 
 
 class RepoCache:
@@ -230,7 +230,7 @@ class Snapshot:
         options = self._client_options(self.commit)
         # This also records the commit's listing. Weights don't go this way, because it
         # downloads in threads, which Ctrl+C has to wait for.
-        if not name.endswith(".safetensors"):
+        if not (name.endswith(".safetensors") or is_gguf(name)):
             pattern = glob.escape(name)
             snapshot_download(self._repo_id, allow_patterns=pattern, tqdm_class=NoBar, **options)
             self._lacks_listing = False

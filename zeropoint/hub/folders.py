@@ -60,7 +60,7 @@ def staged_file(path: str | PathLike[str]) -> Iterator[Path]:
     """Yield a path to write a file to, which then replaces `path`, whole or not at all."""
     checks.instance("The file", path, str | PathLike, "a path")
     try:
-        target = checked_path(path).resolve()
+        target = checked_path(path).absolute()  # A link, as into the Hub's cache, is replaced.
         with _staging_folder(target.parent) as staging:
             (file := staging / "file").touch()
             mode = file.stat().st_mode  # what the umask allows, which some writers narrow

@@ -8,12 +8,13 @@ from typing import Any
 from zeropoint.base.errors import ZeroPointError
 
 FORMAT = 1  # what is written, unless a reader of this format would misread it
-LATEST_FORMAT = 2  # adds slot_budgets, and more families
+LATEST_FORMAT = 2  # adds slot_budgets, more families, quantized weights, and a GGUF file as a base
 FORMAT_KEY = "zeropoint_format"
 CARD = "README.md"
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_BASE = "adapter_base.json"  # what PEFT's config has no keys for
+QUANTIZATION_KEY = "quantization_config"
 STATE = "trainer_state.json"
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -68,6 +69,10 @@ def is_checkpoint_file(name: str) -> bool:
     return _MODEL_FILE.fullmatch(name) is not None or is_resume_file(name)
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def checkpoint_files(folder: Path) -> list[str]:
     """The sorted names of the checkpoint's files in `folder`."""
     paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
@@ -76,10 +81,21 @@ def checkpoint_files(folder: Path) -> list[str]:
     return sorted(filter(is_checkpoint_file, names))
 
 
+def quantization_config(dtype: str) -> dict[str, Any]:
+    """What a config says of weights that are stored as "int8" or "int4"."""
+    return {QUANTIZATION_KEY: {"quant_method": "zeropoint", "dtype": dtype}}
+
+
+def quantized_dtype(config: Mapping[str, Any]) -> str | None:
+    """The inverse of `quantization_config`. None for floats, and for another library's integers."""
+    stated = {QUANTIZATION_KEY: config.get(QUANTIZATION_KEY)}
+    return next((dtype for dtype in ("int8", "int4") if stated == quantization_config(dtype)), None)
+
+
 def format_of(config: Mapping[str, Any]) -> int:
     """The earliest format that can hold a model with this config."""
     is_later = config.get("slot_budgets") is not None or config["model_type"] not in _FIRST_TYPES
-    return 2 if is_later else FORMAT
+    return 2 if is_later or quantized_dtype(config) else FORMAT
 
 
 def check_format(config: dict[str, Any], where: str) -> None:

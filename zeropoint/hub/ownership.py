@@ -51,16 +51,21 @@ def describe(files: Mapping[str, Digests]) -> str:
 
 
 class Remote:
-    """The checkpoint files and card of a repo at one revision, split into ours and foreign."""
+    """The checkpoint files and card of a repo at one revision, split into ours and foreign.
 
-    def __init__(self, api: HfApi, repo_id: str, revision: str) -> None:
+    With `alone`, that one file stands in for the checkpoint's.
+    """
+
+    def __init__(self, api: HfApi, repo_id: str, revision: str, alone: str | None = None) -> None:
         self._api, self._repo_id = api, repo_id
         info = api.model_info(repo_id, revision=revision, files_metadata=True)
         self.commit = str(info.sha)
+        checkpoint = {x.rfilename for x in info.siblings or () if is_checkpoint_file(x.rfilename)}
+        self.has_checkpoint = bool(checkpoint)
         self.digests = {
             file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id
             for file in info.siblings or ()
-            if is_checkpoint_file(file.rfilename) or file.rfilename == CARD
+            if file.rfilename in ({alone} if alone else checkpoint) or file.rfilename == CARD
         }
         self.ours = self._find_ours() if self.digests else set()
         self.foreign = set(self.digests) - self.ours

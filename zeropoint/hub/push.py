@@ -26,7 +26,7 @@ from zeropoint.hub.cards import addressed_to, is_based_on
 from zeropoint.hub.client import Token
 from zeropoint.hub.layout import ADAPTER_CONFIG, CARD, CONFIG, is_resume_file
 from zeropoint.hub.ownership import Digests, Remote, describe, digests_of
-from zeropoint.hub.source import open_source
+from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.upload import Upload, check_no_token, gather
 
 _WHOAMI = "whoami-v2"  # The Hub limits this route strictly, so it is asked only when needed.
@@ -70,7 +70,32 @@ def push_folder(
     checks.instance("commit_message", commit_message, str | None, "a string")
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
     upload = gather(source := open_source(Path(folder)), with_optimizer)
-    branch = revision or DEFAULT_REVISION
+    options = (private, token, overwrite, revision or DEFAULT_REVISION, create_pr)
+    return _push(upload, repo_id, title, *options, source=source)
+
+
+def push_file(
+    path: Path, card: bytes, repo_id: str, *, private: bool | None, overwrite: bool
+) -> CommitInfo:
+    """Push a model that is one file. A checkpoint in the repo stays, and so does its card."""
+    upload: Upload = {path.name: path, CARD: card}
+    title = without_tokens(f"Upload {path.name} with ZeroPoint")
+    return _push(upload, repo_id, title, private, None, overwrite, alone=path.name)
+
+
+def _push(
+    upload: Upload,
+    repo_id: str,
+    title: str,
+    private: bool | None,
+    token: Token,
+    overwrite: bool,
+    branch: str = DEFAULT_REVISION,
+    create_pr: bool = False,
+    *,
+    source: Source | None = None,
+    alone: str | None = None,
+) -> CommitInfo:
     with client.explained(f"push to {repo_id}"):
         api, repo_id = _connect(repo_id, token)
         check_no_token(upload, str(api.token))
@@ -86,8 +111,8 @@ def push_folder(
                     _validate_card(api, addressed_to(card, repo_id))
                 _create_repo(api, repo_id, private)
                 _check_repo(api, repo_id, private, create_pr)
-            remote, is_new_branch = _open_branch(api, repo_id, branch, create_pr)
-            if card is not None:
+            remote, is_new_branch = _open_branch(api, repo_id, branch, create_pr, alone)
+            if card is not None and not (alone and remote.has_checkpoint):
                 replaced = remote.text(CARD) if is_based_on(card, repo_id) else ""
                 upload[CARD] = (addressed := addressed_to(card, repo_id, replaced)).encode()
                 digests[CARD] = digests_of(upload[CARD])
@@ -97,7 +122,8 @@ def push_folder(
             if is_new_branch:
                 api.create_branch(repo_id, branch=branch, revision=remote.commit, exist_ok=True)
             additions = _transfer(api, repo_id, {n: upload[n] for n in names}, branch, create_pr)
-            source.check_unchanged()
+            if source is not None:
+                source.check_unchanged()
             stale = sorted(remote.ours - {CARD, *names})
             return api.create_commit(
                 repo_id,
@@ -185,14 +211,16 @@ def _validate_card(api: HfApi, card: str) -> None:
         ) from None
 
 
-def _open_branch(api: HfApi, repo_id: str, branch: str, create_pr: bool) -> tuple[Remote, bool]:
+def _open_branch(
+    api: HfApi, repo_id: str, branch: str, create_pr: bool, alone: str | None
+) -> tuple[Remote, bool]:
     """The files that the commit will land on, and whether the branch is yet to be created."""
     try:
-        return Remote(api, repo_id, branch), False
+        return Remote(api, repo_id, branch, alone), False
     except RevisionNotFoundError:
         if create_pr or branch.startswith("refs/") or client.COMMIT_HASH.fullmatch(branch):
             raise
-        return Remote(api, repo_id, DEFAULT_REVISION), True
+        return Remote(api, repo_id, DEFAULT_REVISION, alone), True
 
 
 def _files_to_send(
@@ -247,7 +275,8 @@ def _refuse_to_replace(repo_id: str, names: set[str]) -> None:
 
 def _how_to_replace() -> str:
     """A training run's option of that name is for its folder, so this says whose is meant."""
-    return f"Given {checks.option('overwrite', True)}, `zeropoint push` or push_to_hub replaces it."
+    overwrite = checks.option("overwrite", True)
+    return f"Given {overwrite}, `zeropoint push`, `zeropoint export` or push_to_hub replaces it."
 
 
 def _deserves_another_try(error: BaseException) -> bool:

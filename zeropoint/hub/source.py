@@ -29,6 +29,7 @@ class Source(ABC):
     name: str
     repo_id: str | None = None
     commit: str | None = None
+    gguf_file: str | None = None  # the file that stands in for all of these, if one does
 
     @abstractmethod
     def has(self, file: str) -> bool:

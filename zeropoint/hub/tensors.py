@@ -1,19 +1,22 @@
 """Named arrays in safetensors files, sharded or not."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.hub import quantized
 from zeropoint.hub.source import Source
+from zeropoint.kernels.formats import Matrix, QuantizedMatrix
 
 MAX_SHARDS = 10_000
 _PICKLES = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".pkl")
@@ -24,6 +27,19 @@ _NUMPY_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+class TensorReader(Protocol):
+    """A model's weights by their names in a checkpoint, whichever kind of file they are in.
+
+    Those that are `quantized` are read as a `QuantizedMatrix`, which is always (outputs, inputs).
+    """
+
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, np.dtype]
+    quantized: Collection[str]
+
+    def read(self, name: str) -> Matrix: ...
 
 
 class TensorFiles:
@@ -99,6 +115,30 @@ class TensorFiles:
         )
 
 
+class WeightFiles:
+    """The `TensorReader` of model.safetensors or its shards. Quantized matrices are mapped."""
+
+    def __init__(self, source: Source) -> None:
+        self._files = files = TensorFiles(source)
+        self._matrices: dict[str, QuantizedMatrix] = {}
+        try:
+            for file, reader in dict(files._files.values()).items():
+                if quantized.SHAPES_KEY in (reader.metadata() or {}):
+                    where = f"{file} in {source.name}"
+                    self._matrices |= quantized.mapped_matrices(source.path(file), where)
+        finally:
+            source.check_unchanged()
+        parts = quantized.stored_arrays(self._matrices)
+        self.quantized: Collection[str] = self._matrices.keys()
+        self.shapes = {name: x for name, x in files.shapes.items() if name not in parts}
+        self.dtypes = {name: files.dtypes[name] for name in self.shapes}
+        for name, matrix in self._matrices.items():
+            self.shapes[name], self.dtypes[name] = matrix.shape, matrix.dtype
+
+    def read(self, name: str) -> Matrix:
+        return self._matrices[name] if name in self._matrices else self._files.read(name)
+
+
 def _read_index(source: Source, index: str) -> dict[str, str]:
     """The file of each tensor, all checked before the first is downloaded."""
     where = f"{index} in {source.name}"
@@ -145,7 +185,7 @@ def _dtype(code: str, where: str, name: str) -> np.dtype:
 
 def write_tensors(
     folder: str | PathLike[str],
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, Matrix],
     *,
     stem: str = "model",
     max_shard_size: str | int = "5GB",
@@ -155,7 +195,7 @@ def write_tensors(
     Equal tensors in the same order give equal bytes. One that is larger than `max_shard_size`
     gets a shard to itself.
     """
-    arrays = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    arrays = {n: x if isinstance(x, QuantizedMatrix) else np.asarray(x) for n, x in tensors.items()}
     shards = _split(arrays, _byte_count(max_shard_size))
     if len(shards) == 1:
         _write_file(Path(folder, f"{stem}.safetensors"), shards[0])
@@ -164,9 +204,9 @@ def write_tensors(
     for number, shard in enumerate(shards, start=1):
         file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_file(Path(folder, file), shard)
-        weight_map.update(dict.fromkeys(shard, file))
+        weight_map.update(dict.fromkeys(quantized.stored_arrays(shard), file))
     totals = {
-        "total_parameters": sum(array.size for array in arrays.values()),
+        "total_parameters": sum(math.prod(array.shape) for array in arrays.values()),
         "total_size": sum(array.nbytes for array in arrays.values()),
     }
     index = json.dumps({"metadata": totals, "weight_map": weight_map}, indent=2, sort_keys=True)
@@ -182,8 +222,8 @@ def _byte_count(size: str | int) -> float:
     return float(match[1]) * _UNITS[match[2] or "B"]
 
 
-def _split(arrays: dict[str, np.ndarray], limit: float) -> list[dict[str, np.ndarray]]:
-    shards: list[dict[str, np.ndarray]] = [{}]
+def _split(arrays: dict[str, Matrix], limit: float) -> list[dict[str, Matrix]]:
+    shards: list[dict[str, Matrix]] = [{}]
     size = 0
     for name, array in arrays.items():
         if shards[-1] and size + array.nbytes > limit:
@@ -194,7 +234,9 @@ def _split(arrays: dict[str, np.ndarray], limit: float) -> list[dict[str, np.nda
     return shards
 
 
-def _write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
+def _write_file(path: Path, arrays: dict[str, Matrix]) -> None:
+    if any(isinstance(array, QuantizedMatrix) for array in arrays.values()):
+        return quantized.write_file(path, arrays)
     # The writer ignores strides, and orders metadata at random if there are several keys.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # Its file is private to the user. An empty one shows the mode that the umask allows.

@@ -223,7 +223,11 @@ def stack_rows(matrices: Sequence[Any]) -> Matrix:
     if not isinstance(matrices[0], QuantizedMatrix):
         return np.concatenate(matrices)
     if not any(len(matrix) % PANEL for matrix in matrices[:-1]):
-        return _joined(iter(matrices), sum(map(len, matrices)))
+        rows = sum(map(len, matrices))
+        views = list(map(_as_one, zip(*(x.arrays().values() for x in matrices), strict=True)))
+        if any(view is None for view in views):
+            return _joined(iter(matrices), rows)
+        return QuantizedMatrix((rows, matrices[0].shape[1]), *views)
     codes, scales, offsets = zip(*(matrix.unpack() for matrix in matrices), strict=True)
     joined = None if offsets[0] is None else np.concatenate(offsets)
     return QuantizedMatrix.pack(np.vstack(codes), np.vstack(scales), joined, matrices[0].bits)
@@ -246,6 +250,17 @@ def _joined(tiles: Iterator[QuantizedMatrix], rows: int) -> QuantizedMatrix:
             whole[start : start + len(part)] = part
         start += len(tile.codes)
     return QuantizedMatrix((rows, tile.shape[1]), *wholes)
+
+
+def _as_one(arrays: Sequence[np.ndarray]) -> Any:
+    """One view of arrays that lie end to end in one buffer, as in a mapped checkpoint, or None."""
+    first, end = arrays[0], arrays[0].ctypes.data
+    for array in arrays:
+        if array.base is None or array.base is not first.base or array.ctypes.data != end:
+            return None
+        end += array.nbytes
+    shape = sum(map(len, arrays)), *first.shape[1:]
+    return np.lib.stride_tricks.as_strided(first, shape, first.strides)
 
 
 def _interleaved(rows: np.ndarray) -> np.ndarray:

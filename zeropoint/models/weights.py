@@ -1,7 +1,9 @@
 """Moving a model's weights to and from the names, layouts and dtypes of a checkpoint."""
 
 import hashlib
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,16 +12,21 @@ import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.machine import require_memory
-from zeropoint.hub.tensors import TensorFiles
+from zeropoint.base.notices import notice
+from zeropoint.hub.layout import quantized_dtype
+from zeropoint.hub.tensors import TensorReader
 from zeropoint.kernels.dispatch import backend
 from zeropoint.kernels.formats import (
     BFLOAT16,
     DTYPES,
     INT4,
+    INT8,
+    Matrix,
     QuantizedMatrix,
     by_columns,
     bytes_per_weight,
     dequantize,
+    quantize,
 )
 from zeropoint.nn import Module, Parameter
 from zeropoint.nn.linear import fused_groups
@@ -48,11 +55,13 @@ class WeightNames:
             name = name.replace(f".{ours}", f".{theirs}")
         return re.sub(r"^model\.", self.prefix, name)
 
-    def oriented(self, stored_name: str, values: np.ndarray) -> np.ndarray:
-        """From our layout to the checkpoint's, or back."""
-        return values.T if stored_name.endswith(self.transposed) else values
+    def oriented(self, stored_name: str, values: Matrix) -> Matrix:
+        """From our layout to the checkpoint's, or back. A quantized matrix has only ours."""
+        if isinstance(values, np.ndarray) and stored_name.endswith(self.transposed):
+            return values.T
+        return values
 
-    def found(self, files: TensorFiles) -> dict[str, str]:
+    def found(self, files: TensorReader) -> dict[str, str]:
         """The weights in `files`: from the name in full to the name as it is written there."""
         bare = not any(name.startswith(self.prefix) for name in files.shapes)
         return {
@@ -62,7 +71,7 @@ class WeightNames:
         }
 
 
-def fold_tied(files: TensorFiles, found: dict[str, str], copy: str, original: str) -> bool:
+def fold_tied(files: TensorReader, found: dict[str, str], copy: str, original: str) -> bool:
     """Leave only `original` in `found`, unless the two differ. Return whether they are tied.
 
     A tied weight may be stored under either name, or twice.
@@ -77,11 +86,28 @@ def fold_tied(files: TensorFiles, found: dict[str, str], copy: str, original: st
 
 def stored_dtype(config: Mapping[str, Any]) -> np.dtype:
     """The dtype of the weights' file as the config states it, or else the narrowest possible."""
+    if quantized := quantized_dtype(config):
+        return DTYPES[quantized]
     return STORED_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), BFLOAT16)
+
+
+def keeps_codes(requested: str, quantized: str | None) -> bool:
+    """Whether a model that is `quantized` so has no more bits than requested, and stays as it is.
+
+    One in int4 may have some matrices of 8 bits.
+    """
+    return quantized in ("int8", "int4") and requested in ("auto", "int8", quantized)
+
+
+def _report_second_rounding(subject: str, requested: str, quantized: str | None) -> None:
+    if quantized and requested != "float32" and not keeps_codes(requested, quantized):
+        notice(f"{subject} is quantized already, and {requested} rounds it a second time.")
 
 
 def held_dtype(requested: str, stored: np.dtype) -> np.dtype:
     """The format to hold a matrix in. "auto" loses nothing, and keeps BF16 if that is faster."""
+    if keeps_codes(requested, stored.name):
+        return stored
     if requested != "auto":
         return DTYPES[requested]
     return BFLOAT16 if stored == BFLOAT16 and backend() == "numba" else DTYPES["float32"]
@@ -110,7 +136,7 @@ def require_room(model: Module, dtype: np.dtype, where: str) -> None:
 
 def load_weights(
     model: Module,
-    files: TensorFiles,
+    files: TensorReader,
     found: Mapping[str, str],
     names: WeightNames,
     dtype: str,
@@ -118,31 +144,54 @@ def load_weights(
 ) -> None:
     """Give every parameter its value from `files`, one at a time, or raise before reading any."""
     parameters = {names.stored(name): parameter for name, parameter in model.named_parameters()}
+    quantized = {name for name, written in found.items() if written in files.quantized}
     check_shapes(
-        {name: names.oriented(name, p.data).shape for name, p in parameters.items()},
+        {
+            n: (p if n in quantized else names.oriented(n, p.data)).shape
+            for n, p in parameters.items()
+        },
         {name: files.shapes[written] for name, written in found.items()},
         f"The weights in {where} don't match its config.json",
     )
-    for name in found.values():
-        if files.dtypes[name].kind != "f" and files.dtypes[name] != BFLOAT16:
+    sizes: Counter[np.dtype] = Counter()
+    for name, written in found.items():
+        sizes[stored := files.dtypes[written]] += math.prod(files.shapes[written])
+        if name not in quantized and stored.kind != "f" and stored != BFLOAT16:
             raise ZeroPointError(
-                f"{name} in {where} is stored as {files.dtypes[name]}. ZeroPoint reads F32, F16 "
+                f"{written} in {where} is stored as {stored}. ZeroPoint reads F32, F16 "
                 'and BF16 weights: load the unquantised model, with dtype="int8" to save memory.'
             )
-    largest = max(parameters, key=lambda name: parameters[name].size)
-    require_room(model, held_dtype(dtype, files.dtypes[found[largest]]), where)
+    narrowest = next((bits.name for bits in (INT4, INT8) if bits in sizes), None)
+    _report_second_rounding(where, dtype, narrowest)
+    dtype = "auto" if keeps_codes(dtype, narrowest) else dtype
+    require_room(model, held_dtype(dtype, sizes.most_common(1)[0][0]), where)
     # Fusing each group as soon as it is whole lets the next one reuse the memory of its parts.
     completes = {id(group.layers[-1].weight): group for group in fused_groups(model)}
     for name, parameter in parameters.items():
-        values = names.oriented(name, files.read(found[name]))
+        values: Any = names.oriented(name, files.read(found[name]))
         held = held_dtype(dtype, values.dtype)
         is_for_blas = parameter._quantizable and held == np.float32 and backend() == "numpy"
-        if is_for_blas and values.shape[1] <= _SHORT_ROW:
+        if name in quantized and dtype == "auto" and parameter._quantizable:
+            parameter.data = values
+        elif is_for_blas and values.shape[1] <= _SHORT_ROW:
             parameter.data = by_columns(values)
         else:
             parameter._assign(values, held)
         if group := completes.get(id(parameter)):
             group.weight()
+
+
+def saved_dtype(model: Module, config: Mapping[str, Any], requested: str | None) -> str:
+    """How to store a model's weights. Unless it is `requested`, no precision is lost.
+
+    A model that was only rounded to int8 on loading is stored in floats, which any library reads.
+    """
+    held = quantized_as(model)
+    if requested is not None:
+        return held if held and keeps_codes(requested, held) else requested
+    if held and _is_all_quantized(model) and (held == "int4" or quantized_dtype(config)):
+        return held
+    return exact_dtype(model, stored_dtype(config).name)
 
 
 def exact_dtype(model: Module, preferred: str) -> str:
@@ -159,16 +208,34 @@ def exact_dtype(model: Module, preferred: str) -> str:
     return preferred if exact else "float32"
 
 
-def stored_weights(model: Module, names: WeightNames, dtype: str) -> dict[str, np.ndarray]:
-    """The weights as a checkpoint holds them."""
+def stored_weights(model: Module, names: WeightNames, dtype: str) -> dict[str, Matrix]:
+    """The weights as a checkpoint holds them. Beside quantized matrices, the rest is float32."""
+    _report_second_rounding("The model", dtype, held := quantized_as(model))
     weights = {}
     for name, parameter in model.named_parameters():
-        with np.errstate(over="ignore"):
-            values = np.asarray(parameter.data, STORED_DTYPES[dtype])
+        values: Any = parameter.data
+        if dtype in STORED_DTYPES or not parameter._quantizable:
+            with np.errstate(over="ignore"):
+                values = np.asarray(values, STORED_DTYPES.get(dtype, np.float32))
+        elif not (isinstance(values, QuantizedMatrix) and keeps_codes(dtype, held)):
+            values = quantize(values, DTYPES[dtype], parameter._sensitive)
         if dtype == "float16" and np.isinf(values).any():
             raise ZeroPointError(f"{name} is too large for float16. Use bfloat16.")
+        if isinstance(values, QuantizedMatrix) and not np.isfinite(values.scales).all():
+            raise ZeroPointError(f"{name} has values that are NaN or too large for {dtype}.")
         weights[names.stored(name)] = names.oriented(names.stored(name), values)
     return weights
+
+
+def is_stored_as_held(model: Module, dtype: str) -> bool:
+    """Whether a checkpoint in `dtype` would load as these very weights, codes included."""
+    if dtype in STORED_DTYPES:
+        return not quantized_as(model) and exact_dtype(model, dtype) == dtype
+    return _is_all_quantized(model) and keeps_codes(dtype, quantized_as(model))
+
+
+def _is_all_quantized(model: Module) -> bool:
+    return all(isinstance(p.data, QuantizedMatrix) for p in model.parameters() if p._quantizable)
 
 
 def fingerprint(model: Module, with_adapters: bool = False) -> str:

@@ -71,11 +71,18 @@ def sharing_weights(model: Model, *shared: object) -> Model:
     return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *stacks, *shared)})
 
 
+def merged_weight(layer: Linear) -> np.ndarray:
+    """The weight of a layer that has an adapter, with that added, in float32."""
+    lora = layer.adapter
+    assert isinstance(lora, Lora)
+    change = lora.lora_B.data @ lora.lora_A.data * np.float32(lora.settings.scale)
+    return dequantize(layer.weight.data) + change
+
+
 def merge(model: Module) -> None:
     """Add each adapter to its weight, which becomes float32, and undo what `attach` did."""
     for _, layer in model.named_modules():
-        if isinstance(layer, Linear) and isinstance(lora := layer.adapter, Lora):
-            change = lora.lora_B.data @ lora.lora_A.data * np.float32(lora.settings.scale)
-            layer.weight.data, layer.adapter = dequantize(layer.weight.data) + change, None
+        if isinstance(layer, Linear) and isinstance(layer.adapter, Lora):
+            layer.weight.data, layer.adapter = merged_weight(layer), None
     for parameter in vars(model).pop(_FROZEN, []):
         parameter.requires_grad = True

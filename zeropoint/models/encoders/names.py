@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from zeropoint.hub.tensors import TensorFiles
+from zeropoint.hub.tensors import TensorReader
 from zeropoint.models.encoders.encoder import Encoder
 from zeropoint.models.weights import WeightNames
 
@@ -30,7 +30,7 @@ class EncoderNames(WeightNames):
                 return theirs + name.removeprefix(ours)
         return super().stored(name)
 
-    def found(self, files: TensorFiles) -> dict[str, str]:
+    def found(self, files: TensorReader) -> dict[str, str]:
         return {
             self._modern(name): name for name in files.shapes if not name.endswith(self.ignored)
         }
