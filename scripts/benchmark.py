@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import embedding, limits, report, sections
+from benchmarks import embedding, limits, quantized, report, sections
 
 # A section is a function of a `sections.Bench` that yields `report.Row`s and strings of Markdown.
 SECTIONS = {
@@ -30,7 +30,7 @@ SECTIONS = {
         sections.startup,
         sections.install,
     )
-}
+} | quantized.SECTIONS
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """The comparisons. Each yields rows of the speed table, and Markdown for its other figures."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,17 +28,13 @@ class Bench:
 
 def decode(bench: Bench) -> Findings:
     """A race for each form keeps a contender's turn close in time to its peer's."""
-    with tempfile.TemporaryDirectory() as folder:
-        peers = {"transformers": Contender("pytorch.decode")} | _llama_cpp("decode", folder)
-        yield from _decode_beside(bench, peers)
+    from benchmarks import llama
 
-
-def _decode_beside(bench: Bench, peers: dict[str, Contender]) -> Findings:
+    peers = {"transformers": Contender("pytorch.decode")} | llama.contenders("decode", ["F16"])
     memory = []
     for work, dtype, backend, size, peer in (
         ("Decode, NumPy only", "float32", "numpy", 4, "transformers"),
         ("Decode, BF16", "bfloat16", "numba", 2, "llama.cpp F16"),
-        ("Decode, int8", "int8", "numba", 1, "llama.cpp Q8_0"),
     ):
         rivals = {name: each for name, each in peers.items() if name.startswith(peer)}
         results = bench.race({dtype: Contender("ours.decode", {"dtype": dtype}, backend)} | rivals)
@@ -60,11 +55,12 @@ def adapter(bench: Bench) -> Findings:
 
 
 def prefill(bench: Bench) -> Findings:
-    contenders = _pair("prefill", "transformers", length=512)
-    with tempfile.TemporaryDirectory() as folder:
-        results = bench.race(contenders | _llama_cpp("prefill", folder, length=512))
+    from benchmarks import llama
+
+    peers = llama.contenders("prefill", ["F16"], length=512)
+    results = bench.race(_pair("prefill", "transformers", length=512) | peers)
     token = limits.prefill(_config(), 512)
-    yield versus("Prefill of 512 tokens", results, "ours", "transformers", "llama", token=token)
+    yield versus("Prefill of 512 tokens, BF16", results, "ours", "transformers", "llama", token=token)
 
 
 def batch(bench: Bench) -> Findings:
@@ -150,21 +146,6 @@ def _pair(task: str, peer: str, **arguments: Any) -> dict[str, Contender]:
         "ours": Contender(f"ours.{task}", arguments),
         peer: Contender(f"pytorch.{task}", arguments),
     }
-
-
-def _llama_cpp(task: str, folder: str, **arguments: int) -> dict[str, Contender]:
-    """Both of its forms, each with and without its flash attention."""
-    from benchmarks.llama import write_gguf
-
-    contenders = {}
-    for kind in ("F16", "Q8_0"):
-        write_gguf(path := Path(folder, f"{kind}.gguf"), kind)
-        for flash in (False, True):
-            name = f"llama.cpp {kind}{', flash attention' * flash}"
-            contenders[name] = Contender(
-                f"llama.{task}", {"path": str(path), "flash": flash, **arguments}
-            )
-    return contenders
 
 
 def _train_small(bench: Bench, config: dict[str, Any], **shape: int) -> dict[str, Result]:

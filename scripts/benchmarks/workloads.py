@@ -6,6 +6,7 @@ import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPT = "The capital of France is"
 PROMPT_IDS = [504, 3575, 282, 4649, 314]
 ANSWER_ID = 7042  # " Paris"
