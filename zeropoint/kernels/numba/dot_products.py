@@ -81,6 +81,7 @@ class Avx2(Portable):
     """
 
     lanes, tile = 8, (4, 1)
+    _PAIRS, _WIDEN = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
 
     def first(self, start: Any) -> Any:
         return constant(self.shorts if self.bits == 4 else self.ints, 0)
@@ -88,20 +89,33 @@ class Avx2(Portable):
     def add(self, sums: Any, weights: Any, inputs: Any) -> Any:
         b = self.builder
         if self.bits == 8:
-            inputs = call(b, "llvm.x86.avx2.psign.b", self.bytes, [inputs, weights])
-            weights = call(b, "llvm.abs.v32i8", self.bytes, [weights, ir.IntType(1)(0)])
-        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", self.shorts, [weights, inputs])
+            inputs, name = self._signed_like(inputs, weights), f"llvm.abs.v{self.bytes.count}i8"
+            weights = call(b, name, self.bytes, [weights, ir.IntType(1)(0)])
+        pairs = call(b, self._PAIRS, self.shorts, [weights, inputs])
         if self.bits == 8:
             return b.add(sums, self._widened(pairs))
         # It never saturates. But LLVM would reorder plain additions, and run out of registers.
-        return call(b, "llvm.sadd.sat.v16i16", self.shorts, [sums, pairs])
+        return call(b, f"llvm.sadd.sat.v{self.shorts.count}i16", self.shorts, [sums, pairs])
 
     def last(self, sums: Any, start: Any) -> Any:
         return sums if self.bits == 8 else self.builder.add(self._widened(sums), start)
 
+    def _signed_like(self, inputs: Any, weights: Any) -> Any:
+        return call(self.builder, "llvm.x86.avx2.psign.b", self.bytes, [inputs, weights])
+
     def _widened(self, pairs: Any) -> Any:
-        ones = constant(self.shorts, 1)
-        return call(self.builder, "llvm.x86.avx2.pmadd.wd", self.ints, [pairs, ones])
+        return call(self.builder, self._WIDEN, self.ints, [pairs, constant(self.shorts, 1)])
+
+
+class Avx512(Avx2):
+    """The same in registers of twice the width, for which a mask takes the place of psign."""
+
+    lanes, tile = 16, (4, 2)
+    _PAIRS, _WIDEN = "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"
+
+    def _signed_like(self, inputs: Any, weights: Any) -> Any:
+        b = self.builder
+        return b.select(b.icmp_signed("<", weights, constant(self.bytes, 0)), b.neg(inputs), inputs)
 
 
 class Vnni256(Portable):
@@ -128,7 +142,13 @@ class Vnni512(Vnni256):
 
 def best_for(features: str) -> type[Portable]:
     """The fastest instructions among LLVM's features of a CPU, such as "+avx2,-avx512f"."""
-    choices = {"+avx512vnni": Vnni512, "+avxvnni": Vnni256, "+avx2": Avx2, "+dotprod": ArmDot}
+    choices = {
+        "+avx512vnni": Vnni512,
+        "+avxvnni": Vnni256,
+        "+avx512bw": Avx512,
+        "+avx2": Avx2,
+        "+dotprod": ArmDot,
+    }
     present = features.split(",")
     return next((choice for name, choice in choices.items() if name in present), Portable)
 
