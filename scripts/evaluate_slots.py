@@ -1,12 +1,17 @@
 """The figures of the slot model that `zeropoint compare` doesn't give.
 
-python scripts/evaluate_slots.py stream TEXT    the reference model on one long text
-python scripts/evaluate_slots.py recall         small models from scratch, on eight pairs
+python scripts/evaluate_slots.py converted MODEL PROSE    a conversion, at 2,048 tokens
+python scripts/evaluate_slots.py stream TEXT              the reference model on one long text
+python scripts/evaluate_slots.py facts TEXT               its recall of facts through that text
+python scripts/evaluate_slots.py recall                   small models from scratch, on eight pairs
 """
 
 import argparse
+import json
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +19,11 @@ from benchmarks.harness import peak_bytes
 
 from zeropoint import ZeroPoint, conversion, no_grad, optim
 from zeropoint import functional as F
-from zeropoint.audit import converted
-from zeropoint.audit.haystacks import read
+from zeropoint.audit import converted, converted_report, plan
+from zeropoint.audit.corpus import PYTHON_DOCS, Corpus
+from zeropoint.audit.haystacks import FACTS, examine, plant, read
+from zeropoint.audit.wordings import WORDINGS
+from zeropoint.data.loading import read_documents
 from zeropoint.models.cache import Cache
 from zeropoint.training.batches import RowBatches
 from zeropoint.training.loop import Loop
@@ -42,12 +50,47 @@ RECALL_ARMS = {
 }
 
 
-def stream(path: Path) -> None:
+def short_texts(model: Path, prose: Path) -> None:
+    """The audit's shorter texts and their questions. The table is printed again after each text."""
+    reading = replace(plan.FULL.converted.readings[0], even_slots=False)
+    texts = {"Python's documentation": Corpus(PYTHON_DOCS).test, "prose": read_documents(prose)}
+    only = replace(plan.FULL.converted, readings=(reading,))
+    study, runs = converted.ConvertedStudy(only, converted.load(model), texts), []
+    for key, measure in study._runs:
+        if key["purpose"] == "reading":
+            runs.append(key | measure())
+            print(converted_report.quality(asdict(reading), runs), end="\n\n", flush=True)
+    for arm, found in runs[0]["arms"].items():
+        print(f"{arm}: {found['state_bytes'] / 1e6:.1f} MB of state")
+
+
+def first_tokens(model: ZeroPoint, path: Path, count: int) -> list[int]:
+    ids = model.tokenizer.encode(path.read_text(encoding="utf-8")[: 10 * count])[:count]
+    if len(ids) < count:
+        sys.exit(f"{path} has fewer than {count:,} tokens.")
+    return ids
+
+
+def facts(text: Path, length: int, settings: dict, wordings: str, shared: bool, seed: int) -> None:
+    """Plant 48 facts evenly, and ask for each at the end."""
+    model = conversion.with_settings(converted.load(converted.REFERENCE), **settings)
+    words = WORDINGS[wordings] if shared else WORDINGS[wordings].distinct()
+    haystack = plant(first_tokens(model, text, length), model.tokenizer, words, facts=48, seed=seed)
+    found = examine(model, haystack)
+    distances, hits = [question.distance for question in haystack.questions], found[FACTS]
+    asked, ends = np.histogram(distances, 4, (0, length))
+    recalled = np.histogram(distances, ends, weights=hits)[0]
+    for end, count, total in zip(ends[1:], recalled, asked, strict=True):
+        print(f"Up to {end:,.0f} tokens back: {count:.0f} of {total}")
+    print(f"In all {sum(hits):.0f} of {len(hits)}. Perplexity {np.exp(found['loss']):.2f}.")
+    sizes = found["empty_state_bytes"], found["state_bytes"]
+    print("State: {:.1f} MB when empty, {:.1f} MB at the end.".format(*np.divide(sizes, 1e6)))
+
+
+def stream(text: Path) -> None:
     """After each quarter of a text, compare with a fresh start. Then time decoding."""
     model = converted.load(converted.REFERENCE)
-    ids = model.tokenizer.encode(path.read_text(encoding="utf-8")[: 10 * STREAM])[:STREAM]
-    if len(ids) < STREAM:
-        sys.exit(f"{path} has fewer than {STREAM:,} tokens.")
+    ids = first_tokens(model, text, STREAM)
     print("tokens, perplexity, the same after 1,024 tokens only, state MB, peak MB, ms a token")
     cache = model.new_cache()
     for end in range(STREAM // 4, STREAM + 1, STREAM // 4):
@@ -130,14 +173,26 @@ def recall_examples(rng: np.random.Generator, count: int) -> tuple[np.ndarray, n
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    studies = parser.add_subparsers(dest="study", required=True)
-    studies.add_parser("stream").add_argument("text", type=Path)
-    studies.add_parser("recall")
-    options = parser.parse_args()
-    if options.study == "stream":
-        stream(options.text)
-    else:
-        recall()
+    studies = parser.add_subparsers(required=True)
+
+    def study(name: str, run: Callable[..., None], *paths: str) -> argparse.ArgumentParser:
+        own = studies.add_parser(name, help=run.__doc__)
+        own.set_defaults(run=run)
+        for path in paths:
+            own.add_argument(path, type=Path)
+        return own
+
+    study("converted", short_texts, "model", "prose")
+    study("stream", stream, "text")
+    flag = study("facts", facts, "text").add_argument
+    flag("--length", type=int, default=STREAM)
+    flag("--settings", type=json.loads, default={}, help="changes to the config, as JSON")
+    flag("--wordings", choices=WORDINGS, default="test")
+    flag("--shared", action="store_true", help="four facts share each predicate, as in the audit")
+    flag("--seed", type=int, default=0)
+    study("recall", recall)
+    options = vars(parser.parse_args())
+    options.pop("run")(**options)
 
 
 if __name__ == "__main__":

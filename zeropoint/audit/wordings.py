@@ -15,6 +15,11 @@ class Wordings(NamedTuple):
     nouns: str
     fact_prompt: str  # in place of "The"
     quote_prompt: str
+    more_predicates: tuple[str, ...] = ()
+
+    def distinct(self) -> "Wordings":
+        """With a predicate for each subject, so that no two facts of a text compete."""
+        return self._replace(predicates=self.predicates + self.more_predicates, more_predicates=())
 
 
 _VALIDATION = Wordings(
@@ -57,6 +62,44 @@ _VALIDATION = Wordings(
     """,
     fact_prompt="\nRemember that the",
     quote_prompt="\nTo quote from above:",
+    more_predicates=(
+        "tripped in the dark hallway over a",
+        "smuggled across the border a stuffed",
+        "ordered from a catalogue an enormous",
+        "scratched into the school desk a crooked",
+        "balanced on the mantelpiece a glass",
+        "mistook the distant lighthouse for a",
+        "wrapped in brown paper a second-hand",
+        "fished out of the canal a muddy",
+        "hung above the cradle a knitted",
+        "paid the rent last month with a",
+        "folded the restaurant bill into a paper",
+        "refuses to share a room with any",
+        "brought to the funeral a purple",
+        "left on the night train a valuable",
+        "composed a cheerful song in praise of the",
+        "propped the cellar window open using a",
+        "saw in the clouds the shape of a",
+        "was fined for stealing a",
+        "printed on every business card a little",
+        "donated to the village museum a broken",
+        "argued all evening about the price of a",
+        "dropped down the well a golden",
+        "trimmed the hedge to resemble a",
+        "received by post an unwanted",
+        "chose as the family emblem a crowned",
+        "blames every misfortune on a cursed",
+        "dug up on the beach a petrified",
+        "forgot to insure the precious",
+        "pinned to the hat a felt",
+        "baked a loaf that looked like a",
+        "sold the farm in order to buy a",
+        "locks in the safe each night a",
+        "frightened the bishop with a rubber",
+        "moulded from river clay a lopsided",
+        "hopes to be reborn as a",
+        "juggled three plates and one",
+    ),
 )
 
 _TEST = Wordings(
@@ -108,6 +151,44 @@ _TEST = Wordings(
     """,
     fact_prompt="\nAs was mentioned earlier, the",
     quote_prompt="\nAn earlier passage reads:",
+    more_predicates=(
+        "pulled from the burning shed a scorched",
+        "embroidered on a napkin a smiling",
+        "won at the carnival an inflatable",
+        "glued to the dashboard a miniature",
+        "was bitten in a nightmare by a",
+        "offered the ambassador a chocolate",
+        "keeps on the desk a paperweight shaped like a",
+        "spotted through the telescope a floating",
+        "wore to the opera a brooch in the form of a",
+        "left in the will nothing except a",
+        "built from matchsticks a life-sized",
+        "hauled up the mountain a heavy",
+        "doodled in the margin a grinning",
+        "rescued from the flood a soggy",
+        "advertised in the newspaper for a missing",
+        "put on top of the roof a copper",
+        "claims to have once swallowed a whole",
+        "borrowed and never returned the cousin's",
+        "gave a long lecture on the history of the",
+        "sleeps every night beside a woollen",
+        "stamped each envelope with a red",
+        "unpacked the crate and discovered a",
+        "bid a fortune at auction for a porcelain",
+        "threw overboard during the storm a",
+        "entered the parade disguised as a",
+        "cut from black cardboard a flat",
+        "grew up believing in a magic",
+        "displays in the shop window a mechanical",
+        "was sued for damaging a rare",
+        "traded the family car for a",
+        "shaped the sandcastle like a",
+        "tied to the kite a striped",
+        "apologised to the council for the stray",
+        "engraved inside the ring a tiny",
+        "ends every bedtime tale with a talking",
+        "placed on the altar a marble",
+    ),
 )
 
 WORDINGS = {"validation": _VALIDATION, "test": _TEST}
