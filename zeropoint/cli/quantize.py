@@ -1,0 +1,59 @@
+"""`zeropoint quantize`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from zeropoint.api import checkpoint
+from zeropoint.base.notices import size_text
+from zeropoint.cli.options import PathsCommand, base_flag, data_flag, encoding_flag, source_flags
+from zeropoint.data.files import select_data
+from zeropoint.quantization.run import Plan, quantize_model
+from zeropoint.training.run_folder import RunFolder
+
+
+@click.command("quantize", cls=PathsCommand, context_settings={"show_default": True})
+@click.argument("model")
+@source_flags
+@base_flag
+@click.option("--bits", type=click.Choice([4, 8]), default=Plan.bits, help="The bits of a weight.")
+@click.option("--out", required=True, metavar="DIR", help="The folder for the quantized model.")
+@data_flag(required=False)
+@click.option("--text-column", help="The column of plain text.")
+@encoding_flag
+@click.option("--sequences", default=Plan.sequences, help="The most sequences to calibrate on.")
+@click.option("--seq-len", default=Plan.seq_len, help="The tokens in each, within the context.")
+@click.option("--seed", default=Plan.seed, help="Fixes the choice of text.")
+@click.option("--overwrite", is_flag=True, help="Replace a model in DIR.")
+def command(
+    model: str,
+    revision: str | None,
+    subfolder: str | None,
+    base: str | None,
+    out: str,
+    data: list[Path] | None,
+    encoding: str | None,
+    overwrite: bool,
+    **flags: Any,
+) -> None:
+    """Round MODEL's weights to 4 or 8 bits, and say how far it then is from the original.
+
+    With --data, the rounding is calibrated on that text, and loses much less.
+    """
+    plan, folder = Plan(**flags), RunFolder(out)
+    dataset = select_data(data, "train", encoding) if data else None
+    with folder.claimed():
+        folder.check_room_for_model(overwrite)
+        found = checkpoint.find(model, base, revision=revision, subfolder=subfolder)
+        result, lost = quantize_model(found, dataset, plan)
+        result.save_pretrained(folder.path, dtype=plan.dtype)
+    size = sum(file.stat().st_size for file in folder.path.glob("model*.safetensors"))
+    bits = 8 * size / sum(parameter.size for parameter in result.parameters())
+    click.echo(f"{size:,} bytes ({size_text(size)}), {bits:.2f} bits a weight")
+    source = "held-out tokens" if data else "tokens that the model wrote"
+    click.echo(f"On {lost.tokens:,} {source}")
+    click.echo(f"  KL to the original    {lost.kl:.4f}")
+    click.echo(f"  Same likeliest token  {lost.same_top:.1%}")
+    if data:
+        click.echo(f"  Perplexity            {lost.perplexity:.2f}, from {lost.original_perplexity:.2f}")

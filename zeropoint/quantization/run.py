@@ -1,0 +1,169 @@
+"""Quantizing a checkpoint from start to end, with one block of the original in memory at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from zeropoint.api.checkpoint import Checkpoint
+from zeropoint.api.language_model import ZeroPoint
+from zeropoint.autograd import Tensor, no_grad
+from zeropoint.base import checks
+from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.machine import require_memory
+from zeropoint.base.notices import notice
+from zeropoint.base.threads import using_threads
+from zeropoint.data import Columns, Data, load_examples
+from zeropoint.hub.tensors import TensorFiles
+from zeropoint.kernels.formats import DTYPES, QuantizedMatrix
+from zeropoint.nn import Module, lora
+from zeropoint.nn.linear import Linear, fused_groups
+from zeropoint.quantization import texts
+from zeropoint.quantization.blocks import calibrate, through, whole_rows
+
+_SCORED_AT_ONCE = 64  # tokens, each with a logit for every word
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The bits of a weight, and how many `sequences` of `seq_len` tokens to calibrate on."""
+
+    bits: int = 4
+    sequences: int = 32
+    seq_len: int = 512
+    seed: int = 0
+    text_column: str | None = None
+
+    def __post_init__(self) -> None:
+        for key, least in {"sequences": 1, "seq_len": 2, "seed": 0}.items():
+            checks.integer(checks.option(key), getattr(self, key), least, 2**31 - 1)
+
+    @property
+    def dtype(self) -> str:
+        return f"int{self.bits}"
+
+
+class Divergence(NamedTuple):
+    """How far a model's next-token distributions are from the original's, over some `tokens`."""
+
+    tokens: int
+    kl: float  # nats a token
+    same_top: float  # the share of tokens at which both find the same word likeliest
+    perplexity: float
+    original_perplexity: float
+
+
+def divergence(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Divergence:
+    """From the original's logits (tokens, vocab), the other model's, and the true next tokens."""
+    measures = []
+    for exact, rounded, targets in parts:
+        log_p, log_q = _log_softmax(exact), _log_softmax(rounded)
+        true = np.arange(len(targets)), targets
+        kl, same = np.vecdot(np.exp(log_p), log_p - log_q), log_p.argmax(1) == log_q.argmax(1)
+        measures.append(np.array([kl, same, -log_q[true], -log_p[true]], np.float64))
+    table = np.hstack(measures)
+    kl, same, *losses = table.mean(axis=1).tolist()
+    return Divergence(table.shape[1], kl, same, *np.exp(losses).tolist())
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def quantize_model(
+    found: Checkpoint, data: Data | None, plan: Plan
+) -> tuple[ZeroPoint, Divergence]:
+    """The rounded model, with any adapter merged, and its divergence on held-out text.
+
+    Without `data`, rounding is plain, and that text is the model's own.
+    """
+    model = ZeroPoint._load(found, plan.dtype, None)
+    original = _Original(model, found, DTYPES[plan.dtype])
+    if data is None:
+        kept, held_out = np.zeros((0, 1), np.int64), texts.written_by(model, plan.seed)
+    else:
+        kept, held_out = _read(model, data, plan)
+    with using_threads(), no_grad():
+        hidden = _round_blocks(model, original, kept, held_out, DTYPES[plan.dtype])
+        result = _compare(model, original, hidden, held_out)
+    if not np.isfinite(result.kl):
+        raise ZeroPointError(f"{found.source.name} gives logits that are not finite.")
+    return model, result
+
+
+class _Original:
+    """Gives parts of a model that was rounded on loading their stored weights again."""
+
+    def __init__(self, model: ZeroPoint, found: Checkpoint, dtype: np.dtype) -> None:
+        self._files, self._names, self._dtype = TensorFiles(found.base), model._spec.names, dtype
+        written = model._match_weights(self._files, found.base.name)
+        stored = {id(p): self._names.stored(name) for name, p in model.named_parameters()}
+        self._places = {key: (x, written[x]) for key, x in stored.items() if x in written}
+
+    @contextmanager
+    def restored(self, part: Module) -> Iterator[None]:
+        """As float32, with adapters merged in. What is not rounded by the end is rounded plainly."""
+        matrices = [p for p in part.parameters() if p._quantizable]
+        for parameter in matrices:
+            name, written = self._places[id(parameter)]
+            values = self._names.oriented(name, self._files.read(written))
+            parameter._assign(values, DTYPES["float32"])
+        lora.merge(part)
+        yield
+        for parameter in matrices:
+            if not isinstance(parameter.data, QuantizedMatrix):
+                parameter._assign(parameter.data, self._dtype)
+        for group in fused_groups(part):
+            group.weight()  # It lets go of the floats.
+
+
+def _read(model: ZeroPoint, data: Data, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    tokenizer, length = model._require_tokenizer(), min(plan.seq_len, model.context or plan.seq_len)
+    examples = load_examples(data, tokenizer, seq_len=length, columns=Columns(plan.text_column))
+    kept, held_out = texts.from_data(
+        examples, tokenizer.markers[0], plan.sequences, length, plan.seed
+    )
+    layers = [x for _, x in model.model.layers[0].named_modules() if isinstance(x, Linear)]
+    widest = max(layer.weight.shape[1] for layer in layers)
+    numbers = kept.size * sum(sum(layer.weight.shape) for layer in layers) + 10 * widest**2
+    require_memory(4 * numbers, "Calibration", f"Lower {checks.option('sequences')}.")
+    notice(f"Calibrating on {kept.size:,} tokens.")
+    return kept, held_out
+
+
+def _round_blocks(
+    model: ZeroPoint, original: _Original, kept: np.ndarray, held_out: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """Round each block anew. Return the original's last hidden states for `held_out`."""
+    decoder = model.model
+
+    def embed(ids: np.ndarray) -> np.ndarray:
+        return decoder.embed(ids, whole_rows(*ids.shape)).data
+
+    with original.restored(decoder.embed_tokens):
+        hidden, exact = embed(held_out), embed(kept)
+    seen = embed(kept)
+    for block in tqdm(decoder.layers, unit="layer"):
+        with original.restored(block):
+            hidden = through(block, hidden)
+            if kept.size:
+                exact, seen = calibrate(block, exact, seen, dtype)
+    return decoder.norm(Tensor(hidden)).data
+
+
+def _compare(
+    model: ZeroPoint, original: _Original, hidden: np.ndarray, ids: np.ndarray
+) -> Divergence:
+    """`hidden` is what the original's output layer reads."""
+    with original.restored(model.lm_head):
+        head = model.lm_head.weight.data
+    exact, rounded = (x[:, :-1].reshape(-1, x.shape[-1]) for x in (hidden, model.model(ids).data))
+    targets = ids[:, 1:].ravel()
+    return divergence(
+        (exact[rows] @ head.T, model.lm_head(Tensor(rounded[rows])).data, targets[rows])
+        for rows in (np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE))
+    )
