@@ -1,5 +1,6 @@
 """Requests that share an engine get what they would get alone, and cost no more than they must."""
 
+import re
 import tracemalloc
 from array import array
 
@@ -232,3 +233,45 @@ def test_a_prefilled_text_serves_generate(each_cache):
     assert model.generate(OPENING, cache=cache, **EIGHT) == model.generate(OPENING, **EIGHT)
     with pytest.raises(ZeroPointError, match="for one prompt"):
         model.generate([OPENING], cache=cache)
+
+
+def log_probabilities(model, ids):
+    """From the pass that training uses, with no cache."""
+    logits = model([ids]).data[0, :, : model.tokenizer.vocab_size].astype(np.float64)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 2, "top_k": 5}, {"regex": "[a-c]yes[x-z]no"}])
+def test_log_probabilities_are_the_models_own(each_cache, options):
+    model, prompts = each_cache, ["Go on", [{"role": "user", "content": "Hi"}]]
+    texts = "Go on", f"user: Hi{model.tokenizer.eos_token}assistant: "
+    completions = model.complete(prompts, logprobs=3, max_new_tokens=9, seed=0, **options)
+    for text, found in zip(texts, completions, strict=True):
+        ids = model.tokenizer.encode(text) + found.token_ids
+        scores = log_probabilities(model, ids[:-1])[found.prompt_tokens - 1 :]
+        chosen = scores[np.arange(len(scores)), found.token_ids]
+        np.testing.assert_allclose(found.logprobs, chosen, atol=2e-3)
+        assert [list(top) for top in found.top_logprobs] == (-scores).argsort()[:, :3].tolist()
+
+
+def test_texts_are_scored_after_prompts(each_cache, fed):
+    model, texts = each_cache, ["yes", "", "not at all"]
+    for text, found in zip(texts, model.score(texts, prompt=OPENING), strict=True):
+        np.testing.assert_allclose(found, model.score(OPENING + text)[len(OPENING) - 1 :], atol=2e-3)
+    fed.clear()
+    chats = [[{"role": "user", "content": words}] for words in (OPENING + "A", OPENING + "B")]
+    first, second = model.score("yes", chats)
+    assert sum(map(sum, fed)) < 2 * len(OPENING) + 16 and not np.allclose(first, second)
+    np.testing.assert_allclose(second, model.score("yes", chats[1]), atol=2e-3)
+    with pytest.raises(ZeroPointError, match="3 texts, and 2 prompts"):
+        model.score(texts, chats)
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_forced_tokens_are_fed_together(each_cache, speculate, fed, caplog):
+    options = {"regex": "([ab] and then ){4}[ab]", "speculate": speculate}
+    text = each_cache.generate("a and then b and then ", **options)
+    assert re.fullmatch(options["regex"], text) and len(fed) <= 5 + 4 * speculate
+    assert each_cache.generate(["a and then b and then ", "b"], **options)[0] == text
+    assert each_cache.complete("a", max_new_tokens=5, **options).finish_reason == "length"
+    assert "cut short" in caplog.text

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tiny import change_json, tiny_model
+from tests.tiny import TEMPLATE, change_json, tiny_model
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.inference import engine
 from zeropoint.inference.replies import StopFilter
@@ -245,3 +246,38 @@ def test_the_context_bounds_generation():
 def test_mistakes(prompt, keywords, message):
     with pytest.raises(ZeroPointError, match=message):
         tiny_model().generate(prompt, **keywords)
+
+
+CALL = '<tool_call>{"name": "time", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("written", "parts"),
+    [
+        ("Plain.", ("Plain.", None, [], "stop")),
+        (f"<think>Hm</think> So: {CALL}", ("So:", "Hm", [("time", {"city": "Oslo"})], "tool_calls")),
+        ("<think>" + "Hm" * 99, ("", "Hm" * 46 + "H", [], "length")),
+    ],
+)
+def test_a_completion_has_its_parts_apart(written, parts):
+    model = scripted([*BYTES.encode(written), BYTES.eos_token_id], copy.copy(BYTES))
+    model.tokenizer.chat_template = TEMPLATE
+    messages = [{"role": "user", "content": "?"}]
+    found = model.complete(messages, tools=[{"name": "time"}], max_new_tokens=100)
+    assert (found.text, found.reasoning, found.tool_calls, found.finish_reason) == parts
+    assert found.logprobs is found.top_logprobs is None
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"presence_penalty": 0.6}, "aaaa"),
+        ({"presence_penalty": 1.5}, "azaa"),
+        ({"frequency_penalty": 0.6}, "aaza"),
+        ({"logit_bias": {BYTES.encode("a")[0]: -100}}, "zzzz"),
+        ({"logit_bias": {str(BYTES.encode("q")[0]): 3}}, "qqqq"),
+    ],
+)
+def test_penalties_count_only_what_was_written(keywords, expected):
+    model = scripted(BYTES.encode("a") * 4, BYTES)
+    assert model.generate("a a a", max_new_tokens=4, **keywords) == expected

@@ -273,7 +273,9 @@ class ZeroPoint(Pretrained):
         return cache
 
     def _origin(self) -> Origin:
-        return Origin(fingerprint(self.model, with_adapters=True), self.config)
+        scales = {f" {x.settings.scale:g}" for x in lora.adapters(self.model).values()}
+        weights = fingerprint(self.model, with_adapters=True) + "".join(sorted(scales))
+        return Origin(weights, self.config)
 
     # Generation
 

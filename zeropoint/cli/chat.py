@@ -2,42 +2,81 @@
 
 import importlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.notices import notice, size_text
 from zeropoint.cli.generate import show
-from zeropoint.cli.options import generation_flags, json_flag, with_model
-from zeropoint.inference.sampling import Options
+from zeropoint.cli.options import (
+    PathsCommand,
+    check_options,
+    encoding_flag,
+    generation_flags,
+    json_flag,
+    paths_flag,
+    with_model,
+)
+from zeropoint.hub.folders import checked_path
+from zeropoint.models.cache import Cache
 from zeropoint.text.messages import normalize_tools
+from zeropoint.text.tokenizer import MAX_PROMPT_BYTES
+
+_HI = {"role": "user", "content": "Hi"}
 
 
-@click.command("chat")
+@click.command("chat", cls=PathsCommand)
 @with_model
 @click.option("--system", help="Instructions that open the conversation.")
 @json_flag("--tools", "The schemas of the tools, as JSON text.")
 @json_flag("--chat-template-kwargs", "Variables for the chat template.")
+@paths_flag("--file", False, "Text files to talk about. They are read once, and outlast /reset.")
+@click.option(
+    "--cache",
+    "cache_file",
+    metavar="FILE",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Keep what was read of the files and --system here, and start from it next time.",
+)
+@encoding_flag
 @generation_flags
 def command(
     load: Callable[..., ZeroPoint],
     system: str | None,
     tools: Any,
     chat_template_kwargs: Any,
+    file: list[Path] | None,
+    cache_file: Path | None,
+    encoding: str | None,
     **options: Any,
 ) -> None:
     """Talk with MODEL, a line at a time. /reset starts again; /exit or Ctrl+D leaves."""
-    Options.settle(options, {})
-    options |= {"tools": normalize_tools(tools), "chat_template_kwargs": chat_template_kwargs}
+    check_options(options)
+    template = {"tools": normalize_tools(tools), "chat_template_kwargs": chat_template_kwargs}
+    options |= template
+    texts = [] if system is None else [system]
+    texts += _documents(file, encoding) if file else []
+    opening = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+    is_saved = cache_file is not None and checked_path(cache_file).exists()
+    if cache_file and not (opening or is_saved):
+        raise ZeroPointError(f"There is no {cache_file} yet. To make it, give --file or --system.")
     model = load(ZeroPoint)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    # Nothing is generated until it is read, so this only checks that the model can chat.
-    model.chat([*opening, {"role": "user", "content": "Hi"}], stream=True, **options)
-    cache_dtype = options["cache_dtype"] or "float32"
-    messages, cache = opening, model.new_cache(dtype=cache_dtype)
+    if cache_file and is_saved:
+        cache = model.load_cache(cache_file)
+        opening = opening or cache.notes.get("opening", [])
+    else:
+        cache = model.new_cache(dtype=options["cache_dtype"] or "float32")
+    if file or cache_file:
+        _read_opening(model, opening, cache, cache_file, options)
+    else:  # Nothing is generated until it is read, so this only checks that the model can chat.
+        model.chat([*opening, _HI], stream=True, **options)
+    messages = opening
     for line in _lines():
         if line == "/reset":
             messages = opening
@@ -48,13 +87,50 @@ def command(
             reply = show(model.chat(asked, stream=True, cache=cache, **options))
         except KeyboardInterrupt:
             click.echo("\n[Stopped. That turn is forgotten.]", err=True)
-            cache = model.new_cache(dtype=cache_dtype)
         except ZeroPointError as error:
             if not sys.stdin.isatty():
                 raise
             click.echo(f"{error} /reset starts a new conversation.", err=True)
         else:
             messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _documents(paths: list[Path], encoding: str | None) -> list[str]:
+    """The text of each file, under its name."""
+    from zeropoint.data.decoding import TextFile  # A plain chat needn't wait for these.
+    from zeropoint.data.files import open_inputs, select_data
+
+    documents = []
+    for source in open_inputs(select_data(paths, None, encoding))[0]:
+        if not isinstance(source, TextFile):
+            raise ZeroPointError("--file takes text files, and one of these is a binary table.")
+        if source.path.stat().st_size > 4 * MAX_PROMPT_BYTES:
+            limit = size_text(MAX_PROMPT_BYTES)
+            raise ZeroPointError(f"{source.path} is past a prompt's limit of {limit}.")
+        if not (text := "".join(source.chunks())).strip():
+            notice(f"{source.path} is empty.")
+        documents.append(f"The file {source.path.name} says:\n\n{text.strip()}")
+    return documents
+
+
+def _read_opening(
+    model: ZeroPoint, opening: list[Any], cache: Cache, path: Path | None, options: dict[str, Any]
+) -> None:
+    """Have the cache hold the messages that open each conversation, and save it if that is new."""
+    template = {name: options[name] for name in ("tools", "chat_template_kwargs")}
+    is_known = bool(opening) and cache.notes.get("opening") == opening
+    if not is_known or options["cache_dtype"]:  # There must be room for a question and its answer.
+        model.chat([*opening, _HI], stream=True, cache=cache, **options)
+    if is_known or not opening:
+        return
+    if cache.lengths[0]:
+        notice(f"{path} was made from other text. It is replaced.")
+    started = time.perf_counter()
+    model.prefill(opening, cache, **template)
+    click.echo(f"[{cache.lengths[0]} tokens in {time.perf_counter() - started:.2f} s]", err=True)
+    if path is not None:
+        cache.notes = {"opening": opening}
+        cache.save(path)
 
 
 def _lines() -> Iterator[str]:

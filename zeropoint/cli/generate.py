@@ -2,25 +2,55 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from zeropoint.api.language_model import ZeroPoint
+from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.cli.options import generation_flags, with_model
+from zeropoint.cli.options import (
+    PathsCommand,
+    check_options,
+    encoding_flag,
+    generation_flags,
+    paths_flag,
+    with_model,
+)
+from zeropoint.hub.folders import checked_path
 from zeropoint.inference.generation import Generation
-from zeropoint.inference.sampling import Options
+
+_BULK_FLAGS = ("data", "out", "overwrite", "prompt_column", "text_column", "encoding")
 
 
-@click.command("generate")
+@click.command("generate", cls=PathsCommand)
 @with_model
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @generation_flags
-def command(load: Callable[..., ZeroPoint], prompt: str, **options: Any) -> None:
+@paths_flag("--data", False, "In place of PROMPT: answer every row of these files or folders.")
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="A JSONL file for the rows of --data, each with its output. A stopped run goes on in it.",
+)
+@click.option("--overwrite", is_flag=True, help="Start FILE again.")
+@click.option("--prompt-column", help="The column of prompts.  [default: prompt, or a name like it]")
+@click.option("--text-column", help="Or one of plain text, to continue.  [default: text]")
+@encoding_flag
+@click.option("--batch-size", type=int, help="The most rows in flight.  [default: 32, if they fit]")
+def command(load: Callable[..., ZeroPoint], prompt: str | None, **options: Any) -> None:
     """Continue PROMPT with MODEL, a Hub repo or a folder. A PROMPT of - reads standard input."""
-    Options.settle(options, {})  # A bad flag shouldn't cost a download.
+    bulk = {name: options.pop(name) for name in _BULK_FLAGS}
+    check_options(options)
+    if (prompt is None) == (bulk["data"] is None):
+        raise click.UsageError("Give either PROMPT or --data.")
+    if prompt is None:
+        return _answer_rows(load, options, **bulk)
+    if stray := [name for name, value in bulk.items() if value]:
+        raise click.UsageError(f"{option(stray[0])} goes with --data.")
     if prompt == "-":
         try:
             prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
@@ -31,6 +61,31 @@ def command(load: Callable[..., ZeroPoint], prompt: str, **options: Any) -> None
     has_template = model._require_tokenizer().chat_template is not None
     if not show(generation) and generation.ended_by == ["end token"] and has_template:
         notice("The model took the prompt for a finished text. To ask it, use `zeropoint chat`.")
+
+
+def _answer_rows(
+    load: Callable[..., ZeroPoint],
+    options: Any,
+    data: list[Path],
+    out: Path | None,
+    overwrite: bool,
+    prompt_column: str | None,
+    text_column: str | None,
+    encoding: str | None,
+) -> None:
+    from zeropoint.api import bulk  # A single prompt needn't wait for these.
+    from zeropoint.data.columns import Columns
+    from zeropoint.data.files import select_data
+
+    if out is None:
+        raise click.UsageError("--data needs --out, a JSONL file for the results.")
+    if any(checked_path(out).resolve().is_relative_to(checked_path(x).resolve()) for x in data):
+        raise ZeroPointError(f"{out} would be a part of the data. Give --out another place.")
+    rows, columns = select_data(data, "test", encoding), Columns(text_column, prompt_column)
+    for note in rows.notes:
+        notice(note)
+    total = bulk.count_questions(rows, columns)
+    bulk.write_answers(load(ZeroPoint), rows, columns, options, total, out, overwrite)
 
 
 def show(generation: Generation) -> str:

@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +144,14 @@ generation_flags = together(
         help="Read ahead where the text repeats itself: the same text, and faster for edits.",
     ),
 )
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Check the `generation_flags` before the model loads: a bad one shouldn't cost a download."""
+    if constraint := Options.settle(options, {}).constraint:
+        from zeropoint.inference.constraints import grammar_of
+
+        grammar_of(**constraint)
 
 
 def paths_flag(name: str, required: bool, meaning: str) -> Callable[[Command], Command]:

@@ -13,8 +13,11 @@ from zeropoint.inference.replies import CUT_SHORT, Reply
 from zeropoint.inference.requests import Request
 
 
-def in_order(engine: Engine, replies: Iterable[Reply]) -> Iterator[Reply]:
-    """Each of `replies` once it has ended. Any number may come, as few are held at a time."""
+def in_order(engine: Engine, replies: Iterable[Reply], raises: bool = True) -> Iterator[Reply]:
+    """Each of `replies` once it has ended. Any number may come, as few are held at a time.
+
+    Unless it `raises`, a reply whose request has a ZeroPointError comes like any other.
+    """
     unfinished: dict[Request, Reply] = {}
     order: deque[Reply] = deque()
     cut = 0
@@ -27,7 +30,8 @@ def in_order(engine: Engine, replies: Iterable[Reply]) -> Iterator[Reply]:
 
     for changed in engine.run(requests()):
         for request in changed:
-            unfinished[request].read()
+            if raises or not isinstance(request.error, ZeroPointError):
+                unfinished[request].read()
             if request.ended_by:
                 del unfinished[request]
         while order and order[0].request not in unfinished:

@@ -163,6 +163,7 @@ class Cache:
         self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
         self.uses = 0  # counts every change, so that a reader can tell if another came between
         self.origin: cache_files.Origin | None = None  # the model that first wrote to it
+        self.notes: dict[str, Any] = {}  # plain values, which are saved with it
         self._lock = threading.RLock()
         self.restart(layers)
 
@@ -200,12 +201,12 @@ class Cache:
             # The last snapshot is enough for a prompt that branches off near the end.
             shorter = zip(self.snapshots, self.lengths, strict=True)
             latest = [[x for x in row if x.length < length][-1:] for row, length in shorter]
-            cache_files.write(path, self.origin, self.dtype, self.tokens, layers, latest)
+            cache_files.write(path, self.origin, self.dtype, self.notes, self.tokens, layers, latest)
 
     def load(self, file: cache_files.CacheFile) -> None:
         """Fill this new cache, which has the file's number of rows and its dtype."""
         self.tokens, self.lengths = file.tokens, np.array(list(map(len, file.tokens)))
-        self.origin, longest = file.origin, int(self.lengths.max())
+        self.origin, self.notes, longest = file.origin, file.notes, int(self.lengths.max())
         self.reserve(longest + longest // 8 + 512)  # A first question and its answer copy nothing.
         for index, layer in enumerate(self.layers):
             is_users = not _has_rows(layer)

@@ -1,10 +1,12 @@
 """A cache as one safetensors file.
 
-The tensors are `tokens.ROW`, `layers.INDEX.NAME` and `snapshots.ROW.LENGTH.INDEX.NAME`. The one
-entry of metadata is JSON, with the format, the model that wrote the cache, and a checksum.
+The tensors are `tokens.ROW`, `layers.INDEX.NAME` and `snapshots.ROW.LENGTH.INDEX.NAME`. The
+metadata has a header in JSON, with the format, the model that wrote the cache and each tensor's
+checksum, and the CRC-32 of that header.
 """
 
 import json
+import zlib
 from array import array
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -21,7 +23,7 @@ from zeropoint.hub.folders import checked_path, staged_file
 from zeropoint.hub.layout import FORMAT_KEY, check_format
 
 FORMAT = 2
-_KEY = "zeropoint_cache"
+_KEY, _CRC_KEY = "zeropoint_cache", "zeropoint_cache_crc32"
 
 
 class Origin(NamedTuple):
@@ -35,6 +37,7 @@ def write(
     path: str | PathLike[str],
     origin: Origin | None,
     dtype: str,
+    notes: Mapping[str, Any],
     tokens: Sequence[array],
     layers: Sequence[object],
     snapshots: Sequence[Sequence[tuple[int, Mapping[int, object]]]],
@@ -47,16 +50,18 @@ def write(
             states |= {f"snapshots.{row}.{length}.{index}": x for index, x in held.items()}
     for prefix, state in states.items():
         tensors |= {name: np.asarray(x, order="C") for name, _, _, x in _leaves(prefix, state)}
-    notes = {
+    header = {
         FORMAT_KEY: FORMAT,
         "dtype": dtype,
+        "notes": notes,
         "origin": origin and origin._asdict(),
         "snapshots": [[length for length, _ in kept] for kept in snapshots],
         "checksums": {name: _checksum(values) for name, values in tensors.items()},
     }
+    text = json.dumps(header, sort_keys=True)
     with staged_file(path) as staging:
         try:
-            save_file(tensors, staging, {_KEY: json.dumps(notes, sort_keys=True)})
+            save_file(tensors, staging, {_KEY: text, _CRC_KEY: str(zlib.crc32(text.encode()))})
         except SafetensorError as error:
             raise OSError(str(error)) from error
 
@@ -73,20 +78,23 @@ class CacheFile:
             self._reader = safe_open(self.path, "np", backend="pread")
         except (SafetensorError, OSError) as error:
             raise self._damaged(error) from error
-        if (text := (self._reader.metadata() or {}).get(_KEY)) is None:
+        metadata = self._reader.metadata() or {}
+        if (text := metadata.get(_KEY)) is None:
             raise ZeroPointError(f"{path} holds tensors, but not a cache that cache.save wrote.")
+        if str(zlib.crc32(text.encode())) != metadata.get(_CRC_KEY):
+            raise self._damaged("its header is not as it was written")
         try:
-            check_format(notes := json.loads(text), str(path))
-            self.dtype, self._checksums = notes["dtype"], dict(notes["checksums"])
-            origin = notes["origin"]
+            check_format(header := json.loads(text), str(path))
+            self.dtype, self._checksums = header["dtype"], dict(header["checksums"])
+            origin, self.notes = header["origin"], dict(header["notes"])
             self.origin = origin and Origin(str(origin["weights"]), dict(origin["config"]))
-            self.snapshots = [[int(length) for length in row] for row in notes["snapshots"]]
+            self.snapshots = [[int(length) for length in row] for row in header["snapshots"]]
             rows = range(len(self.snapshots))
             self.tokens = [array("i", self._read(f"tokens.{row}").tolist()) for row in rows]
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise self._damaged(f"its notes can't be read: {error!r}") from error
+            raise self._damaged(f"its header can't be read: {error!r}") from error
         if not self.tokens or self.dtype not in ("float32", "float16"):
-            raise self._damaged("its notes make no sense")
+            raise self._damaged("its header makes no sense")
 
     def fill(self, prefix: str, state: object, is_users: bool) -> None:
         """Give `state` its saved values. Only a user's own may change the shapes of its arrays."""
