@@ -16,6 +16,7 @@ from zeropoint.distributed.group import ALONE, ProcessGroup
 _COMMANDS = [
     "generate",
     "chat",
+    "serve",
     "train",
     "finetune",
     "eval",

@@ -37,6 +37,19 @@ source_flags = together(
 )
 base_flag = _flag("--base", str, "The model to apply an adapter to.", "the one that it names")
 gguf_flag = click.option("--gguf-file", metavar="NAME", help="A GGUF file in MODEL, or in --base.")
+loading_flags = together(
+    source_flags,
+    base_flag,
+    gguf_flag,
+    click.option(
+        "--dtype",
+        type=click.Choice(["auto", *DTYPES]),
+        default="auto",
+        show_default=True,
+        help="How weights are held. auto loses nothing.",
+    ),
+    _flag("--num-slots", int, "The memory size of a slot model.", "the model's"),
+)
 
 
 def class_of(config: Settings) -> type[Pretrained]:
@@ -50,20 +63,7 @@ def with_model(command: Command) -> Command:
     `load(ZeroPoint)` insists on that class, and `load()` takes the one that the config calls for.
     """
 
-    @together(
-        click.argument("model"),
-        source_flags,
-        base_flag,
-        gguf_flag,
-        click.option(
-            "--dtype",
-            type=click.Choice(["auto", *DTYPES]),
-            default="auto",
-            show_default=True,
-            help="How weights are held. auto loses nothing.",
-        ),
-        _flag("--num-slots", int, "The memory size of a slot model.", "the model's"),
-    )
+    @together(click.argument("model"), loading_flags)
     @functools.wraps(command)
     def run(model: str, **flags: Any) -> Any:
         where = {key: flags.pop(key) for key in ("base", "revision", "subfolder", "gguf_file")}

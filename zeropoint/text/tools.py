@@ -113,7 +113,8 @@ def parse_reply(
     """Take the reasoning and the calls out of a reply to the rendered `prompt`.
 
     A call is JSON in <tool_call> tags (this convention's, and Qwen's), or the whole reply as JSON
-    that names some of `tools` (Llama's and Mistral's). What doesn't parse stays in the text.
+    that names some of `tools` (Llama's and Mistral's). What doesn't parse stays in the text,
+    and so does all of it if `tools` is given and empty.
     """
     reasoning, text = None, reply
     if prompt.rstrip().endswith(THINK) or reply.lstrip().startswith(THINK):
@@ -121,6 +122,8 @@ def parse_reply(
         if reasoning is None:  # The reply was cut off inside the block.
             reasoning, text = reply.lstrip().removeprefix(THINK), ""
         reasoning, text = reasoning.strip() or None, text.lstrip()
+    if tools is not None and not tools:
+        return Reply(text, reasoning, [])
     bare = text.strip().removeprefix("[TOOL_CALLS]").lstrip()
     calls, end = _calls_at(bare, 0)
     names = {function_of(tool)["name"] for tool in tools or ()}
