@@ -25,6 +25,7 @@ SECTIONS = {
         sections.full,
         sections.slots,
         embedding.embed,
+        embedding.cosines,
         sections.memory,
         sections.quality,
         sections.startup,

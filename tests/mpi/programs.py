@@ -112,10 +112,10 @@ def with_tokens(model_type="llama", **settings):
     return columns(rows)
 
 
-def with_bert():
+def with_bert(kind, rows, **settings):
     no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model = Bert.from_pretrained(bert.copy_of("plain", Path(), no_dropout))
-    return columns(model.finetune(bert.ROWS, label_column="topic", steps=4, batch_size=5))
+    model = Bert.from_pretrained(bert.copy_of(kind, Path(), no_dropout))
+    return columns(model.finetune(rows, steps=4, **settings))
 
 
 def norm_statistics():
@@ -161,7 +161,8 @@ CASES = {name: lambda name=name: with_optimizer(name) for name in OPTIMIZERS} | 
     "tokens": with_tokens,
     "slots": lambda: with_tokens("zeropoint", accumulate=2),
     "lora": lambda: with_tokens(lora=2, merge=True),
-    "bert": with_bert,
+    "bert": lambda: with_bert("plain", bert.ROWS, label_column="topic", batch_size=5),
+    "pairs": lambda: with_bert("sentences", bert.PAIRS, val_data=bert.PAIRS[:5], batch_size=6),
     "statistics": norm_statistics,
 }
 # These draw random numbers for each micro-batch, so they depend on the number of those.

@@ -25,6 +25,11 @@ PAIRS = [
         strict=True,
     )
 ]
+LABELLED_PAIRS = [
+    {"sentence1": first, "sentence2": second, "label": int(second == "sun")}
+    for first in ("fig", "sun", "my ox", "a")
+    for second in ("sun", "cat", "be")
+]
 
 
 def load(kind, **options):

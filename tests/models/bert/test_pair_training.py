@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.models.bert.samples import PAIRS, REFERENCES, copy_of, load, read
+from tests.models.bert.samples import LABELLED_PAIRS, PAIRS, REFERENCES, copy_of, load, read
 from zeropoint import Bert, ZeroPointError
 from zeropoint.base import threads
 from zeropoint.cli.commands import zeropoint
@@ -16,11 +16,6 @@ from zeropoint.training.config import TrainConfig
 
 ANCHORS, POSITIVES = ([row[key] for row in PAIRS] for key in ("anchor", "positive"))
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-LABELLED = [
-    {"sentence1": first, "sentence2": second, "label": int(second == "sun")}
-    for first in ("fig", "sun", "my ox", "a")
-    for second in ("sun", "cat", "be")
-]
 
 
 def unit(vectors):
@@ -140,11 +135,11 @@ def test_a_refused_run_changes_nothing(rows, options, advice):
     [("plain", {}), ("reranker", {"lora": 4}), ("modernbert/words", {"label_column": "label"})],
 )
 def test_a_classifier_of_pairs_learns_and_reranks(kind, options, tmp_path):
-    load(kind).finetune(LABELLED, out=tmp_path, steps=40, lr=0.02, **options)
+    load(kind).finetune(LABELLED_PAIRS, out=tmp_path, steps=40, lr=0.02, **options)
     model = Bert.from_pretrained(tmp_path)
     assert model.rerank("fig", ["cat", "sun", "be"])[0][0] == 1
-    pairs = [(row["sentence1"], row["sentence2"]) for row in LABELLED]
+    pairs = [(row["sentence1"], row["sentence2"]) for row in LABELLED_PAIRS]
     chances = np.array([row[model.labels[-1]] for row in model.classify(pairs)])
-    right = np.where([row["label"] for row in LABELLED], chances, 1 - chances)
-    found = model._evaluate(LABELLED, TrainConfig())
+    right = np.where([row["label"] for row in LABELLED_PAIRS], chances, 1 - chances)
+    found = model._evaluate(LABELLED_PAIRS, TrainConfig())
     assert found["loss"] == pytest.approx(-np.log(right).mean(), abs=1e-5)
