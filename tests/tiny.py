@@ -20,6 +20,10 @@ PAIRS = [
     {"prompt": f"Say {word}", "completion": f"{word}!" * (1 + index % 3)}
     for index, word in enumerate(["a", "be", "sea", "deer", "eagle", "fossil", "granite"])
 ]
+PREFERENCES = [
+    {"prompt": pair["prompt"], "chosen": pair["completion"], "rejected": "No, sir."[: 2 + index]}
+    for index, pair in enumerate(PAIRS)
+]
 
 
 def tiny_model(model_type="llama", seed=0, **config):

@@ -37,7 +37,7 @@ def test_order_and_readmes(tmp_path):
     assert names(fill(tmp_path, "rows.jsonl")) == "a/z.txt b.md rows.jsonl"
 
 
-@pytest.mark.parametrize("others", ["data/train.parquet", "rows.xlsx LICENSE.txt README.de.md"])
+@pytest.mark.parametrize("others", ["data/train.feather", "rows.xlsx LICENSE.txt README.de.md"])
 def test_a_readme_does_not_stand_in_for_unreadable_data(tmp_path, others):
     with pytest.raises(ZeroPointError, match=f"(?s)no file ending in.*{others.split()[0]}"):
         names(fill(tmp_path, f"README.md {others}"))
@@ -125,8 +125,8 @@ def test_held_out_files_are_trained_on_only_by_name(tmp_path):
 
 @pytest.mark.parametrize("held_out", ["test.jsonl", "qa_valid.jsonl"])
 def test_unreadable_training_files_leave_the_others_held_out(tmp_path, held_out):
-    fill(tmp_path, f"train.parquet {held_out}")
-    with pytest.raises(ZeroPointError, match=r"(?s)only validation and test files.*train\.parquet"):
+    fill(tmp_path, f"train.xlsx {held_out}")
+    with pytest.raises(ZeroPointError, match=r"(?s)only validation and test files.*train\.xlsx"):
         select_data(tmp_path, "train")
     assert names(select_data(tmp_path, "test")) == held_out
 

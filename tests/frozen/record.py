@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.frozen import uses
 from tests.models.bert import samples
-from tests.tiny import change_json, tiny_model, write_rows
+from tests.tiny import PREFERENCES, change_json, tiny_model, write_rows
 from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, nn, optim
 from zeropoint.hub.layout import LATEST_FORMAT
 
@@ -169,6 +169,16 @@ def format2():
     return {"budgets": decoder("budgets"), **quantized()}
 
 
+def preferences(folder):
+    """Half a run of DPO, with the reference log-probabilities that it needs to go on."""
+    folder.mkdir()
+    rows, model = write_rows(folder / "rows.jsonl", PREFERENCES), tiny_model(**LLAMA)
+    history = model.finetune(rows, out=folder / "run", steps=4, save_every=2, lr=0.01, beta=0.2)
+    (folder / "run/checkpoints/step-2").rename(folder / "step-2")
+    shutil.rmtree(folder / "run")
+    (folder / "losses.json").write_text(json.dumps([row["loss"] for row in history]) + "\n")
+
+
 def write(folder):
     folder.mkdir()
     os.chdir(folder)
@@ -185,3 +195,5 @@ if __name__ == "__main__":
     for number in range(1, LATEST_FORMAT + 1):
         if not (folder := Path(__file__).with_name(f"format{number}")).exists():
             write(folder)
+    if not (folder := Path(__file__).with_name("preferences")).exists():
+        preferences(folder)

@@ -43,6 +43,7 @@ OPERATIONS = {
     "mse_loss": (F.mse_loss, (3, 4), (3, 4)),
     "cross_entropy": (lambda x: F.cross_entropy(x, TARGETS), (2, 3, 5)),
     "linear_cross_entropy": (lambda x, w: F.linear_cross_entropy(x, w, TARGETS), (2, 3, 4), (5, 4)),
+    "linear_log_probs": (lambda x, w: losses.linear_log_probs(x, w, TARGETS), (2, 3, 4), (5, 4)),
 }
 
 

@@ -74,7 +74,7 @@ class Fault:
 def blob(name, content):
     """How the Hub describes a file: Git's hash, and for a large file its LFS pointer."""
     lfs = None
-    if name.endswith((".safetensors", ".bin")):
+    if name.endswith((".safetensors", ".bin", ".parquet")):
         oid = hashlib.sha256(content).hexdigest()
         lfs = {"oid": oid, "sha256": oid, "size": len(content), "pointerSize": 130}
     stored = json.dumps(lfs).encode() if lfs else content
@@ -91,6 +91,7 @@ class Routes:
     """The Hub's state, and one method for each request that it answers."""
 
     REPO = r"([^/]+/[^/]+)"
+    DATASET = r"(datasets/[^/]+/[^/]+)"  # which is its key in `repos`
     TABLE = (
         (r"GET /api/whoami-v2", "whoami"),
         (r"POST /api/repos/create", "create_repo"),
@@ -105,6 +106,9 @@ class Routes:
         (rf"POST /{REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
         (r"PUT /lfs/(\w+)", "lfs_put"),
         (rf"(?:GET|HEAD) /{REPO}/resolve/([^/]+)/(.+)", "download"),
+        (rf"GET /api/{DATASET}(?:/revision/(.+))?", "repo_info"),
+        (rf"GET /api/{DATASET}/tree/([^/]+)(?:/(.+))?", "tree"),
+        (rf"(?:GET|HEAD) /{DATASET}/resolve/([^/]+)/(.+)", "download"),
     )
 
     def __init__(self):
@@ -126,7 +130,7 @@ class Routes:
             return refusal
 
     def open(self, request, repo_id, write=False):
-        repo, is_owner = self.repos.get(repo_id), request.user == repo_id.split("/")[0]
+        repo, is_owner = self.repos.get(repo_id), request.user == repo_id.split("/")[-2]
         if repo is None or (repo.private and not is_owner):
             raise Reply(404 if request.user else 401, code="RepoNotFound")
         if write and not (request.role == "write" and (is_owner or "create_pr" in request.query)):
@@ -250,7 +254,7 @@ class Routes:
 
     def download(self, request, repo_id, revision, name):
         repo = self.open(request, repo_id)
-        if repo.gated and request.user != repo_id.split("/")[0]:
+        if repo.gated and request.user != repo_id.split("/")[-2]:
             raise Reply(403 if request.user else 401, code="GatedRepo")
         head = repo.at(revision)
         headers = {"X-Repo-Commit": head.id}

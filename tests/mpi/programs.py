@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.keras.samples import X, Y, compiled
 from tests.models.bert import samples as bert
-from tests.tiny import PAIRS, tiny_model
+from tests.tiny import PAIRS, PREFERENCES, tiny_model
 from zeropoint import DDPM, Bert, Callback, Model, Sequential, ZeroPointError, nn, optim
 from zeropoint.distributed import shard, world
 
@@ -112,6 +112,13 @@ def with_tokens(model_type="llama", **settings):
     return columns(rows)
 
 
+def with_preferences():
+    """Only the losses, as an accuracy turns on rounding while the rewards are still zero."""
+    settings = {"val_data": PREFERENCES[:4], "steps": 3, "batch_size": 5, "lr": 1e-3}
+    found = columns(tiny_model().finetune(PREFERENCES, **settings))
+    return {key: found[key] for key in ("loss", "val_loss", "grad_norm")}
+
+
 def with_bert(kind, rows, **settings):
     no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     model = Bert.from_pretrained(bert.copy_of(kind, Path(), no_dropout))
@@ -163,6 +170,7 @@ CASES = {name: lambda name=name: with_optimizer(name) for name in OPTIMIZERS} | 
     "lora": lambda: with_tokens(lora=2, merge=True),
     "bert": lambda: with_bert("plain", bert.ROWS, label_column="topic", batch_size=5),
     "pairs": lambda: with_bert("sentences", bert.PAIRS, val_data=bert.PAIRS[:5], batch_size=6),
+    "preferences": with_preferences,
     "statistics": norm_statistics,
 }
 # These draw random numbers for each micro-batch, so they depend on the number of those.

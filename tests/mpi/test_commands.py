@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from tests.mpi.launch import run, start
-from tests.tiny import PAIRS, command_line, tiny_model, write_rows
+from tests.tiny import PAIRS, PREFERENCES, command_line, tiny_model, write_rows
 from tests.training.test_resume import pausing, result, steps_in, wait_for_pause
+from zeropoint import ZeroPoint
 from zeropoint.training.run_folder import RunFolder
 
 
@@ -60,6 +61,16 @@ def test_a_run_that_is_ended_resumes_bit_for_bit(unbroken, tmp_path, whom, numbe
         assert said.count("Add --resume") == 1
     assert "Resuming from step" in run(tmp_path, [plain] * 2)
     assert result(out) == result(expected) and losses(out) == losses(expected)
+
+
+def test_every_rank_gets_the_reference_of_a_resumed_run_on_preferences(base, tmp_path):
+    rows, out = write_rows(tmp_path / "rows.jsonl", PREFERENCES), tmp_path / "0/run"
+    settings = {"steps": 4, "save_every": 2, "lr": 1e-3}
+    history = ZeroPoint.from_pretrained(base).finetune(rows, out=tmp_path / "whole", **settings)
+    shutil.copytree(tmp_path / "whole/checkpoints/step-2", out / "checkpoints/step-2")
+    arguments = ["finetune", base, "--data", rows, "--out", "run", "--resume"]
+    assert "Computing the reference" not in run(tmp_path, [command_line(*arguments)] * 2)
+    np.testing.assert_allclose(losses(out), [row["loss"] for row in history[2:]], rtol=1e-4)
 
 
 def test_a_new_model_resumes_on_other_numbers_of_ranks(tmp_path):

@@ -136,9 +136,10 @@ class ZeroPoint(Pretrained):
         return found
 
     def _objective(self, given: TrainConfig, data: Dataset) -> NextToken:
-        from zeropoint.training.objectives.next_token import NextToken  # Generation needn't wait.
+        from zeropoint.training.objectives.preferences import objective_for  # slow to import
 
-        return NextToken(self, self._require_tokenizer(), next(iter(self._end_tokens()), None))
+        end_token = next(iter(self._end_tokens()), None)
+        return objective_for(given, data)(self, self._require_tokenizer(), end_token)
 
     def _keep_chat_format(self, examples: Examples) -> None:
         """Make generation, here and in transformers, agree with what `examples` teach."""

@@ -12,12 +12,13 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.data import Columns, Data, read_texts
-from zeropoint.data.files import select_data
+from zeropoint.data.files import Dataset, select_data
 from zeropoint.hub.source import open_source
 from zeropoint.text.new_tokenizer import train_tokenizer
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.text.tokenizer_files import load_tokenizer
 from zeropoint.training.config import TrainConfig
+from zeropoint.training.objectives.base import TrainingObjective
 
 # A "transformer" is a plain Llama, so that transformers loads it too.
 MODEL_TYPES = {"zeropoint": "zeropoint", "transformer": "llama"}
@@ -32,7 +33,12 @@ class Preset:
 
     def task(self, model: ZeroPoint, data: Data, val_data: Data | None) -> ModelTask:
         """Training `model` on `data`, with this preset's settings as the defaults."""
-        return replace(model._task(data, val_data), preset=self.defaults)
+
+        def objective_for(given: TrainConfig, dataset: Dataset) -> TrainingObjective:
+            return model._objective(replace(given, beta=0), dataset)  # DPO needs a trained model.
+
+        task = model._task(data, val_data)
+        return replace(task, objective_for=objective_for, preset=self.defaults)
 
 
 PRESETS = {

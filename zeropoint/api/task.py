@@ -1,6 +1,7 @@
 """A pretrained model, its objective and a user's data, as the `Task` that a run trains."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -89,8 +90,15 @@ class ModelTask:
         return kept, held_out
 
     def _rows(self, examples: Examples) -> Rows:
-        loss = self.objective.bound(examples)
-        return Rows(loss, examples.lengths, examples.fingerprint)
+        objective = self.objective
+        reference = functools.partial(objective.reference, examples)
+        return Rows(
+            objective.bound(examples),
+            examples.lengths,
+            examples.fingerprint,
+            reference if objective.has_reference else None,
+            objective.has_dropout,
+        )
 
     def show(self, count: int, each_kind: bool = False) -> dict[int, str]:
         examples = self._training

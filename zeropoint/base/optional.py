@@ -7,7 +7,7 @@ from types import ModuleType
 from zeropoint.base.errors import ZeroPointError
 
 _EXTRAS = {"numba": "fast", "matplotlib": "plot", "mpi4py": "mpi", "gguf": "gguf"}
-_EXTRAS |= {"starlette": "serve", "uvicorn": "serve"}
+_EXTRAS |= {"pyarrow": "parquet", "starlette": "serve", "uvicorn": "serve"}
 
 
 def is_installed(package: str) -> bool:

@@ -20,9 +20,11 @@ from zeropoint.training.config import TrainConfig
 def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **flags: Any) -> None:
     """Score MODEL on your files: on all of a text, and on the answers of pairs and chats.
 
+    Rows with chosen and rejected answers add how often the chosen one is the likelier.
     A BERT model is scored on the rows' labels, on anchors and positives, or on masked words.
     """
     config = TrainConfig.checked(flags)
     results = load()._evaluate(data, config)
-    lines = (f"{name + ':':<15}{round(value, 4):,}" for name, value in results.items())
+    width = max(13, *map(len, results)) + 2
+    lines = (f"{name + ':':<{width}}{round(value, 4):,}" for name, value in results.items())
     click.echo(json.dumps(results) if as_json else "\n".join(lines))

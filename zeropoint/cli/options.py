@@ -168,7 +168,11 @@ def paths_flag(name: str, required: bool, meaning: str) -> Callable[[Command], C
 
 def data_flag(required: bool = True) -> Callable[[Command], Command]:
     """--data, for a PathsCommand."""
-    return paths_flag("--data", required, "Text, JSONL, JSON, CSV or TSV files, or folders.")
+    return paths_flag(
+        "--data",
+        required,
+        "Text, JSONL, CSV or Parquet files, folders, or hf://datasets/OWNER/NAME.",
+    )
 
 
 encoding_flag = click.option(

@@ -1,6 +1,7 @@
 """From users' files to tokenized examples.
 
-files, folders -> decoding -> rows (json_rows, table_rows) -> records -> windows or answers
+files, folders -> decoding -> rows (json_rows, table_rows, arrow_rows) -> records
+-> windows, answers or preferences
 """
 
 from zeropoint.data.columns import Columns

@@ -34,7 +34,7 @@ class AnswerEncoder:
     def examples(self, conversation: Conversation, report: Report) -> list[Example]:
         """One example, or several if the template rewrites earlier turns as a chat goes on."""
         losses: list[str] = []
-        if self._tokenizer.has_chat_template(conversation.tools):
+        if self._tokenizer.has_chat_template(conversation.tools) and not conversation.is_raw:
             turns = self._chat_turns(conversation, report, losses)
         else:
             turns = self._plain_turns(conversation, report, losses)

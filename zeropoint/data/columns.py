@@ -30,16 +30,23 @@ _KNOWN_LAYOUTS = (
     {"prompt": "input", "completion": "output"},
     {"text": "text"},
 )
+_ANSWERS = {"chosen": "chosen", "rejected": "rejected"}
+_PROMPT_NAMES = ("prompt", "question", "instruction", "input")
+_PREFERENCE_LAYOUTS = (
+    *({"prompt": name, **_ANSWERS} for name in _PROMPT_NAMES),
+    *({"prompt": name, **_ANSWERS} for name in ("messages", "conversations", "conversation")),
+    _ANSWERS,  # Each answer then begins with the prompt.
+)
 # Parts that a layout with the first key also takes, where a row has them.
 _OPTIONAL_COLUMNS = (
     ("prompt", "input", "input"),
     ("prompt", "input", "context"),
-    ("prompt", "system", "system"),
-    ("messages", "system", "system"),
+    ("prompt", "history", "history"),
     *(
         (required, part, name)
-        for required in ("prompt", "messages")
+        for required in ("prompt", "messages", "chosen")
         for part, name in (
+            ("system", "system"),
             ("tools", "tools"),
             ("tools", "functions"),
             ("chat_template_kwargs", "chat_template_kwargs"),
@@ -60,11 +67,16 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns to train on, where their names aren't the usual ones: text, or the other two."""
+    """The columns to train on, where their names aren't the usual ones: text, or the other two.
+
+    With `preferences`, rows must have a chosen and a rejected answer. Without, such a row gives
+    its chosen answer if it fits no other layout.
+    """
 
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    preferences: bool = False
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.completion):
@@ -76,8 +88,18 @@ class Columns:
         """Which of `names` holds each part: {"prompt": "Question", "completion": "Answer"}."""
         return _recognise(self, tuple(names))
 
+    def is_header(self, names: Sequence[str]) -> bool:
+        """Whether a row with these columns can be used."""
+        try:
+            return self.recognise(names) is not None
+        except ZeroPointError:
+            return True  # The names are ambiguous, which is reported with the first row's line.
+
     def expectation(self) -> str:
         """What a row should have, for a message about one that doesn't."""
+        if self.preferences:
+            prompt = repr(self.prompt) if self.prompt else "prompt"
+            return f"Training on preferences expects {prompt}, chosen and rejected."
         if named := [repr(name) for name in (self.text, self.prompt, self.completion) if name]:
             partner = (
                 " and a column for the other half of the pair"
@@ -87,7 +109,7 @@ class Columns:
             return f"Expected the named {' and '.join(named)}{partner}: check the names."
         return (
             "Expected text, prompt and completion, question and answer, instruction and output, "
-            f"or messages. Name others with {option('text_column')}, or with "
+            f"messages, or chosen and rejected. Name others with {option('text_column')}, or with "
             f"{option('prompt_column')} and {option('completion_column')}."
         )
 
@@ -121,8 +143,9 @@ def _simplified(name: object) -> str:
 
 @lru_cache(maxsize=64)
 def _recognise(columns: Columns, names: tuple[str, ...]) -> dict[str, str] | None:
-    named = {part: name for part, name in vars(columns).items() if name}
-    for layout in _KNOWN_LAYOUTS:
+    given = {"text": columns.text, "prompt": columns.prompt, "completion": columns.completion}
+    named = {part: name for part, name in given.items() if name}
+    for layout in (*(() if columns.preferences else _KNOWN_LAYOUTS), *_PREFERENCE_LAYOUTS):
         if not named.keys() <= layout.keys():
             continue
         wanted = (layout | named).items()

@@ -51,8 +51,8 @@ class TextFile:
     A legacy `encoding` is not applied to a file that is plainly Unicode, so data may have both.
     """
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None = None, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
         self._given = encoding and codecs.lookup(encoding).name
 
     @property

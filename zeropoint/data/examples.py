@@ -34,7 +34,7 @@ class Example(NamedTuple):
 
     @property
     def target_count(self) -> int:
-        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+        return int(np.count_nonzero(self.labels[1:] >= 0))
 
 
 @dataclass

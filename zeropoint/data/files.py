@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
+from zeropoint.data.arrow_rows import PARQUET_MARK, ArrowFile
 from zeropoint.data.decoding import TextFile, check_encoding
-from zeropoint.data.folders import FORMATS, Folder
+from zeropoint.data.folders import FORMATS, Folder, format_of
 from zeropoint.data.report import Report
+from zeropoint.hub import datasets
 
-Input = TextFile | list[Any]
+Input = TextFile | ArrowFile | list[Any]
 
 
 @dataclass
@@ -23,12 +26,18 @@ class Dataset:
     inputs: list[Input] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def repos(self) -> list[str]:
+        """The datasets on the Hub that the files are from."""
+        files = (source.path for source in self.inputs if not isinstance(source, list))
+        return list(dict.fromkeys(filter(None, map(datasets.cached_repo, files))))
+
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]] | Dataset
 
 _SUFFIXES = "|".join(suffix[1:] for suffix in FORMATS)
 _LIKE_A_PATH = re.compile(
-    rf"""  .*\.({_SUFFIXES}|gz|zip|parquet|xlsx?|pdf|docx?)   # my notes.txt
+    rf"""  .*\.({_SUFFIXES}|gz|zip|xlsx?|pdf|docx?)           # my notes.txt
         | (?!\w+://)[\w.~:-]*([/\\][\w.~-]*)+                 # data/notes
         | (~|\.\.?|[a-z]:)?[/\\]\w.*                          # ./my notes
     """,
@@ -70,11 +79,11 @@ def open_inputs(data: Data, *, quiet: bool = False) -> tuple[list[Input], list[R
 
 def name_of(source: Input) -> str:
     """What messages call an input."""
-    return "The list" if isinstance(source, list) else str(source.path)
+    return "The list" if isinstance(source, list) else source.name
 
 
 def _paths(data: Dataset) -> set[Path]:
-    return {source.path.resolve() for source in data.inputs if isinstance(source, TextFile)}
+    return {source.path.resolve() for source in data.inputs if not isinstance(source, list)}
 
 
 def _select(
@@ -88,19 +97,47 @@ def _select(
     items = _items(data)
     if not _are_paths(items):
         return Dataset([items]), validation
-    for path in map(_existing_path, items):
-        if not path.is_dir():
-            chosen.inputs.append(TextFile(path, encoding))
+    for item in items:
+        folder, opened = _find(item, encoding)
+        if isinstance(folder, Path):
+            chosen.inputs.append(opened(folder))
             continue
-        folder = Folder(path)
         files = folder.files(split)
         held_out = folder.splits.get("validation", []) if use_validation_files else []
-        chosen.inputs += [TextFile(file, encoding) for file in files]
-        validation.inputs += [TextFile(file, encoding) for file in held_out]
+        chosen.inputs += map(opened, files)
+        validation.inputs += map(opened, held_out)
         chosen.notes += folder.notes(files, held_out) + (
             folder.doubts() if split == "train" else []
         )
     return chosen, validation
+
+
+def _find(item: Any, encoding: str | None) -> tuple[Path | Folder, Callable[[Path], Input]]:
+    """The file or folder that `item` names, and what makes an input of a file that is there.
+
+    Of a dataset on the Hub, only those files are downloaded.
+    """
+    if not isinstance(item, str | os.PathLike):
+        raise ZeroPointError(f"The data mixes paths with rows such as {item!r:.60}. Give one kind.")
+    if not datasets.is_address(item):
+        path = _existing_path(item)
+        return Folder(path) if path.is_dir() else path, lambda file: _input(file, encoding)
+    repo = datasets.DatasetRepo(item)
+    names = {Path(repo.id, name): name for name in repo.names}
+
+    def downloaded(file: Path) -> Input:
+        return _input(repo.fetch(names[file]), encoding, datasets.PREFIX + file.as_posix())
+
+    top = Path(repo.id, repo.folder)
+    return top if repo.is_file else Folder(top, names), downloaded
+
+
+def _input(path: Path, encoding: str | None, name: str | None = None) -> Input:
+    kind = format_of(path)
+    with suppress(OSError), path.open("rb") as file:  # Its reader says why it can't be opened.
+        kind = "Parquet" if file.read(len(PARQUET_MARK)) == PARQUET_MARK else kind
+    is_arrow = kind in ("Parquet", "Arrow")
+    return ArrowFile(path, str(kind), name) if is_arrow else TextFile(path, encoding, name)
 
 
 def _items(data: Any) -> list[Any]:
@@ -131,18 +168,19 @@ def _are_paths(items: list[Any]) -> bool:
 def _is_clearly_a_path(item: str) -> bool:
     if len(item) > _LONGEST_PATH:
         return False
+    if item.startswith("hf://"):
+        return True
     # Unlike Path.exists, this is False for an empty string and for an impossible name.
     return os.path.exists(item) or bool(_LIKE_A_PATH.fullmatch(item.strip()))  # noqa: PTH110
 
 
-def _existing_path(item: Any) -> Path:
-    if not isinstance(item, str | os.PathLike):
-        raise ZeroPointError(f"The data mixes paths with rows such as {item!r:.60}. Give one kind.")
+def _existing_path(item: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(item))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if not os.path.exists(path):  # noqa: PTH110
         advice = ' If these strings are texts, not paths, pass them as [{"text": ...}, ...].'
         raise ZeroPointError(
             f"There is no file or folder {os.fspath(item)[:200]!r}. Check the name."
+            + ("" if format_of(path) else datasets.address_advice(path.as_posix()))
             + (advice if isinstance(item, str) else "")
         )
     if not (path.is_file() or path.is_dir()):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from zeropoint.base.errors import ZeroPointError, listing
@@ -12,7 +12,10 @@ FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
+    ".parquet": "Parquet",
+    ".arrow": "Arrow",
 }
+_OF_ARROW = ("Parquet", "Arrow")
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -27,24 +30,15 @@ _SERVED_BY = {
 }
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([._-].*)?", re.IGNORECASE)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-_UNREADABLE_DATA = (
-    ".parquet",
-    ".arrow",
-    ".feather",
-    ".xlsx",
-    ".xls",
-    ".zip",
-    ".zst",
-    ".xz",
-    ".bz2",
-)
+_UNREADABLE_DATA = (".feather", ".xlsx", ".xls", ".zip", ".zst", ".xz", ".bz2")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}(-[0-9a-f]+)?(?=\.(parquet|arrow)$)")  # as `datasets` names it
 # These may mean a split or a topic, so a training file with one in its name gets a notice.
 _DOUBTFUL_WORDS = {word for word, split in _SPLIT_WORDS.items() if split != "train"}
 _DOUBTFUL_WORDS |= {"validate", "tests", "evals", "holdout", "heldout"}
 
 
 def format_of(path: Path) -> str | None:
-    """One of "text", "json" and "table", going by the name of a file that may be gzipped."""
+    """One of the values of FORMATS, going by the name of a file that may be gzipped."""
     return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
@@ -52,23 +46,29 @@ class Folder:
     """The data files under `path` at any depth, in an order that is the same on every system.
 
     `splits` has the files of each split. Those whose names give none belong to "train".
+    With `listed`, the folder is not on this machine, and has those files.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, listed: Iterable[Path] | None = None) -> None:
         self.path = path
         self._unread: dict[str, list[Path]] = defaultdict(list)  # by reason
         self._files = []
-        found = sorted(self._walk(), key=lambda file: file.parts)
+        found = sorted(self._walk() if listed is None else listed, key=lambda file: file.parts)
+        every = set(found)
         for file in found:
-            if not os.path.isfile(file):  # noqa: PTH113
+            if any(part.startswith(".") for part in file.relative_to(path).parts):
+                self._unread["hidden"].append(file)
+            elif listed is None and not os.path.isfile(file):  # noqa: PTH113
                 self._unread["a broken link, a pipe or a device"].append(file)
             elif not format_of(file):
                 self._unread["not the ending of a data file"].append(file)
-            elif file.name in _DESCRIPTIONS:
+            elif file.name in _DESCRIPTIONS or _is_bookkeeping(file, every):
                 self._unread["about the data"].append(file)
+            elif _is_copy(file, every):
+                self._unread["the same name as a file that is read"].append(file)
             else:
                 self._files.append(file)
-        # train.parquet can't be read, but it shows that test.jsonl is not for training.
+        # train.xlsx can't be read, but it shows that test.jsonl is not for training.
         unreadable = [file for file in found if file.suffix.lower() in _UNREADABLE_DATA]
         self._named = named = _named_splits(self._files + unreadable, path)
         self._leave_out_readmes(has_splits=len(set(named.values())) > 1)
@@ -79,8 +79,11 @@ class Folder:
                 + "".join(f"\n{note}" for note in self.notes([], []))
             )
         self.splits: dict[str, list[Path]] = {}
-        for file in self._files:
-            self.splits.setdefault(named.get(file, "train"), []).append(file)
+        beside_training = {file.parent for file, split in named.items() if split == "train"}
+        for file in self._files:  # A shard's name is that of its split, such as "unsupervised".
+            is_other = file.parent in beside_training and _SHARD.search(file.name)
+            split = named.get(file, _names(file, path)[0] if is_other else "train")
+            self.splits.setdefault(split, []).append(file)
         self._has_splits = len({*self.splits, *map(named.get, named.keys() & unreadable)}) > 1
         if not self._has_splits:
             self.splits = {"train": self._files}
@@ -99,7 +102,7 @@ class Folder:
         )
 
     def doubts(self) -> list[str]:
-        """A line on the training files whose names suggest that they were to be held out."""
+        """Lines on training files that may have been meant to be held out, or to be chosen from."""
         files = [
             file
             for file in self.splits["train"]
@@ -107,7 +110,15 @@ class Folder:
             if any(_words(name) & _DOUBTFUL_WORDS for name in _names(file, self.path))
         ]
         advice = "If they are for validation or tests, name the training files instead."
-        return [f"Taken for training files: {listing(files)}. {advice}"] * bool(files)
+        lines = [f"Taken for training files: {listing(files)}. {advice}"] * bool(files)
+        shards = (x.relative_to(self.path).as_posix() for x in self.splits["train"])
+        subsets = dict.fromkeys(_SHARD.sub("-*", name) for name in shards if _SHARD.search(name))
+        if len(subsets) > 1:
+            lines.append(
+                f"Training on {len(subsets)} subsets together: {listing(subsets)}. For one of "
+                "them, add its folder or a pattern of its files to the path."
+            )
+        return lines
 
     def notes(self, read: list[Path], held_out: list[Path]) -> list[str]:
         """Lines that name everything in the folder but the files that are `read`."""
@@ -141,11 +152,16 @@ class Folder:
                     yield entry
 
     def _leave_out_readmes(self, has_splits: bool) -> None:
-        """A README or LICENSE is data only among other documents, or as a folder's one file."""
+        """A README or LICENSE is data only among other documents, or as a folder's one file.
+
+        Beside Parquet files, any page is about the data.
+        """
+        has_arrow = any(format_of(file) in _OF_ARROW for file in self._files)
         readmes = {
             file
             for file in self._files
-            if format_of(file) == "text" and _ABOUT_THE_DATA.fullmatch(file.name)
+            if format_of(file) == "text"
+            if _ABOUT_THE_DATA.fullmatch(file.name) or (has_arrow and file.suffix == ".md")
         }
         others = [file for file in self._files if file not in readmes]
         is_data_set = has_splits or any(format_of(file) != "text" for file in others)
@@ -160,6 +176,19 @@ def _entries(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except OSError as error:
         raise ZeroPointError(f"The folder {folder} can't be read: {error.strerror}.") from error
+
+
+def _is_bookkeeping(file: Path, every: set[Path]) -> bool:
+    """What `datasets` keeps beside the rows that it saves: a state, and the results of `map`."""
+    is_named_so = re.fullmatch(r"state\.json|cache-[0-9a-f]{16}.*\.arrow", file.name)
+    return bool(is_named_so) and file.with_name("dataset_info.json") in every
+
+
+def _is_copy(file: Path, every: set[Path]) -> bool:
+    """Datasets often hold the same rows twice, as train.parquet and train.jsonl."""
+    endings = (ending for ending, kind in FORMATS.items() if kind in ("json", "table"))
+    twins = (file.with_suffix(ending + zipped) for ending in endings for zipped in ("", ".gz"))
+    return format_of(file) in _OF_ARROW and not every.isdisjoint(twins)
 
 
 def _is_run_output(path: Path) -> bool:
@@ -194,6 +223,7 @@ def _named_splits(files: list[Path], top: Path) -> dict[Path, str]:
 def _names(file: Path, top: Path) -> list[str]:
     """The name of a file without its ending, then those of its subfolders."""
     *folders, name = file.relative_to(top).parts
+    name = _SHARD.sub("", name)
     stem, _, ending = name.lower().removesuffix(".gz").rpartition(".")
     is_page = ending in ("md", "rst")  # training.md is a page about training.
     return ["" if is_page else name[: len(stem)], *folders]

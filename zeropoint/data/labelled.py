@@ -166,7 +166,7 @@ def _parts(source: Input, wanted: _Wanted, report: Report) -> Iterator[tuple[dic
 def _rows(source: Input, wanted: _Wanted, report: Report) -> Iterator[Row]:
     if isinstance(source, TextFile):
         report.note(source.encoding)
-    if isinstance(source, list) or holds_rows(source):
+    if not isinstance(source, TextFile) or holds_rows(source):
         yield from read_rows(source, wanted.is_header, report)
         return
     if any(wanted.named.values()) or "label" in wanted.named:

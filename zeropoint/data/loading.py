@@ -9,7 +9,8 @@ from zeropoint.data.answers import AnswerEncoder
 from zeropoint.data.columns import Columns
 from zeropoint.data.examples import RUNNING_TEXT, Example, Examples, store
 from zeropoint.data.files import Data, Input, open_inputs
-from zeropoint.data.records import Conversation, Text, read_records
+from zeropoint.data.preferences import preference_examples
+from zeropoint.data.records import Conversation, Preference, Text, read_preferences, read_records
 from zeropoint.data.report import Report, located, summary
 from zeropoint.data.windows import TextEncoder
 from zeropoint.text.tokenizer import Tokenizer
@@ -85,12 +86,15 @@ def _tokenize(
 
     `kinds` gains the numbers of the first rows of each kind.
     """
-    earlier_rows = 0
+    earlier_rows, read = 0, read_preferences if columns.preferences else read_records
     for source, report in zip(inputs, reports, strict=True):
-        for record in read_records(source, columns, report):
+        for record in read(source, columns, report):
             is_row = record.place is not None
             if isinstance(record, Text):
                 examples = texts.examples(record.chunks, is_row)
+            elif isinstance(record, Preference):
+                with located(report, record.place):
+                    examples = iter(preference_examples(record, answers, report))
             else:
                 with located(report, record.place):
                     examples = iter(answers.examples(record, report))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.data.arrow_rows import ArrowFile, read_arrow_rows
 from zeropoint.data.columns import HeaderTest, Row
 from zeropoint.data.decoding import TextFile
-from zeropoint.data.files import Dataset, name_of
+from zeropoint.data.files import Dataset, Input, name_of
 from zeropoint.data.folders import format_of
 from zeropoint.data.json_rows import read_json_values
 from zeropoint.data.report import Report
@@ -16,8 +17,10 @@ from zeropoint.data.table_rows import MissingHeaderError, read_table_rows
 __all__ = ["MissingHeaderError", "Row", "first_row", "holds_rows", "read_rows"]
 
 
-def holds_rows(file: TextFile) -> bool:
+def holds_rows(file: TextFile | ArrowFile) -> bool:
     """False for running text. The name decides; failing that, whether it begins like JSON rows."""
+    if isinstance(file, ArrowFile):
+        return True
     if known := format_of(file.path):
         return known != "text"
     with file.open() as text:
@@ -40,10 +43,12 @@ def first_row(data: Dataset, is_header: HeaderTest) -> Mapping[str, Any]:
     return {}
 
 
-def read_rows(source: TextFile | list[Any], is_header: HeaderTest, report: Report) -> Iterator[Row]:
+def read_rows(source: Input, is_header: HeaderTest, report: Report) -> Iterator[Row]:
     """The rows of a file or a list, one at a time. A bare string is a row with a "text" column."""
     if isinstance(source, list):
         values: Any = ((value, f"item {number}") for number, value in enumerate(source, start=1))
+    elif isinstance(source, ArrowFile):
+        values = read_arrow_rows(source, report)
     elif format_of(source.path) == "table":
         values = read_table_rows(source, is_header, report)
     else:

@@ -60,8 +60,7 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
         np.zeros(matrix.shape, x.dtype) if grad_enabled.get() and weight.requires_grad else None
     )
     total = 0.0
-    chunks = -(-len(rows) * len(matrix) // LOGITS_AT_ONCE)
-    for chunk in np.array_split(np.arange(len(rows)), min(chunks, len(rows))):
+    for chunk in _chunks(len(rows), len(matrix)):
         hidden = inputs[chunk]
         grad_logits = matmul.linear(hidden, matrix, None, None)
         total += cross_entropy_in_place(grad_logits, classes[chunk]).sum(dtype=np.float64)
@@ -79,6 +78,48 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
         )
 
     return record(np.asarray(total / len(rows), x.dtype), (x, weight), backward)
+
+
+def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike) -> Tensor:
+    """log softmax(linear(x, weight))[target] at each position, or 0 where the target is -100.
+
+    It too holds only a chunk of logits at a time. The weight's gradient depends on what each
+    position turns out to be worth, so for that the backward pass computes the logits again.
+    """
+    shape, matrix = x.shape, weight.data
+    rows, classes = _scored(targets, x, len(matrix))
+    inputs, chunks = x.data.reshape(-1, shape[-1])[rows], _chunks(len(rows), len(matrix))
+    grad_x = np.empty_like(inputs) if grad_enabled.get() and x.requires_grad else None
+    trains_weight = weight.requires_grad
+
+    def scored(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cross-entropy of these rows, and its gradient by their logits."""
+        logits = matmul.linear(inputs[chunk], matrix, None, None)
+        return cross_entropy_in_place(logits, classes[chunk]), logits
+
+    log_probs = np.zeros(shape[:-1], x.dtype)
+    for chunk in chunks:
+        losses, grad_logits = scored(chunk)
+        log_probs.flat[rows[chunk]] = -losses
+        if grad_x is not None:
+            grad_x[chunk] = matmul.linear_input_gradient(grad_logits, matrix)
+
+    def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        scales, grad_weight = -gradient.ravel()[rows, None], None
+        if trains_weight:
+            grad_weight = np.zeros(matrix.shape, inputs.dtype)
+            for chunk in chunks:
+                grad_logits, hidden = scored(chunk)[1], inputs[chunk] * scales[chunk]
+                for tile in row_tiles(grad_weight, 1 << 19):
+                    grad_weight[tile] += grad_logits[:, tile].T @ hidden
+        return None if grad_x is None else _scatter(grad_x * scales, rows, shape), grad_weight
+
+    return record(log_probs, (x, weight), backward)
+
+
+def _chunks(rows: int, classes: int) -> list[np.ndarray]:
+    """The numbers of the rows, in groups whose logits may be held at once."""
+    return np.array_split(np.arange(rows), min(-(-rows * classes // LOGITS_AT_ONCE), rows))
 
 
 def _scored(targets: ArrayLike, x: Tensor, classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -91,9 +91,11 @@ def request(route: str, token: Token, *, retry: bool = False, body: Any = None) 
     return response.json()
 
 
-def list_repo(repo_id: str, revision: str, token: Token, retry: bool) -> tuple[str, frozenset[str]]:
+def list_repo(
+    repo_id: str, revision: str, token: Token, retry: bool, kind: str = "model"
+) -> tuple[str, frozenset[str]]:
     """The commit that `revision` points to and the files in it, in one request."""
-    info = request(f"models/{repo_id}/revision/{quote(revision, safe='')}", token, retry=retry)
+    info = request(f"{kind}s/{repo_id}/revision/{quote(revision, safe='')}", token, retry=retry)
     if not isinstance(info, dict) or not COMMIT_HASH.fullmatch(str(info.get("sha"))):
         raise ValueError("its reply names no commit")
     return info["sha"], frozenset(file["rfilename"] for file in info.get("siblings") or ())

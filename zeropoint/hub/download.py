@@ -3,7 +3,7 @@
 Only the Hub's client writes the cache. We read it directly, because importing the client's
 download functions would slow every start with a cached model.
 
-    models--OWNER--NAME/
+    models--OWNER--NAME/         or datasets--OWNER--NAME/
         refs/REVISION            the commit that a branch or tag last pointed to
         snapshots/COMMIT/FILE    a file that was downloaded whole
         trees/COMMIT.json        all the commit's files, as `snapshot_download` listed them
@@ -32,13 +32,15 @@ from zeropoint.hub.layout import ADAPTER_CONFIG, CONFIG, MAX_TEXT_BYTES, is_chec
 class RepoCache:
     """What the cache holds of one repo, whose checkpoint's files all start with `prefix`."""
 
-    def __init__(self, repo_id: str, prefix: str, cache_dir: str | PathLike[str] | None) -> None:
+    def __init__(
+        self, repo_id: str, prefix: str, cache_dir: str | PathLike[str] | None, kind: str = "model"
+    ) -> None:
         try:
             self.root = checked_path(cache_dir or constants.HF_HUB_CACHE).absolute()
         except ZeroPointError as error:
             raise ZeroPointError(f"{error} {client.MOVE_CACHE}") from None
-        self.prefix = prefix
-        self._folder = self.root / f"models--{repo_id.replace('/', '--')}"
+        self.prefix, self.kind = prefix, kind
+        self._folder = self.root / f"{kind}s--{repo_id.replace('/', '--')}"
 
     def is_read_only(self) -> bool:
         """Whether the cache, which holds a commit of this repo, can take no other."""
@@ -138,7 +140,8 @@ class Snapshot:
         if cached := cache.best_commit(revision):
             self.commit, self._listing = cached, cache.listing(cached)
         elif offline:
-            raise self._not_cached(f"{name} is not a folder here, and")
+            is_model = cache.kind == "model"
+            raise self._not_cached(f"{name} is not a folder here, and" if is_model else name)
         if not offline and cached != revision:  # A branch may have moved. A commit never does.
             self._ask_hub(is_cached=cached is not None)
         if (offline or self._failure) and cached != cache.ref(revision):
@@ -157,10 +160,8 @@ class Snapshot:
             return True
         if self._cache.is_absent(self.commit, name):
             return False
-        if self._listing is None and not (self._offline or self._failure):
-            self._ask_hub(is_cached=True)
-        if self._listing is not None:
-            return name in self._listing
+        if (listing := self.listing()) is not None:
+            return name in listing
         if self._failure and is_checkpoint_file(file):
             raise ZeroPointError(
                 f"The cache doesn't show whether {self._name} has {file}. {self._failure} "
@@ -173,6 +174,12 @@ class Snapshot:
         """All files that are known, also those in subfolders."""
         names, prefix = self._listing or self._cache.downloaded(self.commit), self._cache.prefix
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def listing(self) -> frozenset[str] | None:
+        """All files of the repo, unless neither the cache nor the Hub can say."""
+        if self._listing is None and not (self._offline or self._failure):
+            self._ask_hub(is_cached=True)
+        return self._listing
 
     def fetch(self, file: str) -> Path:
         """The path of `file` in the cache, downloaded if need be."""
@@ -200,7 +207,7 @@ class Snapshot:
             with client.explained(f"open {self._name}"):
                 # With a copy at hand, a Hub in trouble is not worth waiting for.
                 commit, files = client.list_repo(
-                    self._repo_id, self._revision, self._token, retry=not is_cached
+                    self._repo_id, self._revision, self._token, not is_cached, self._cache.kind
                 )
             is_new = is_cached and commit != self.commit and not self._cache.is_whole(commit)
             if is_new and self._cache.is_read_only():
@@ -230,8 +237,12 @@ class Snapshot:
         options = self._client_options(self.commit)
         # This also records the commit's listing. Weights don't go this way, because it
         # downloads in threads, which Ctrl+C has to wait for.
-        if not (name.endswith(".safetensors") or is_gguf(name)):
-            pattern = glob.escape(name)
+        # Nor do data files: every repo has the small .gitattributes to go in their place.
+        is_data = self._cache.kind == "dataset"
+        is_weights = name.endswith(".safetensors") or is_gguf(name)
+        if self._lacks_listing if is_data else not is_weights:
+            is_replaced = is_data and ".gitattributes" in (self._listing or ())
+            pattern = ".gitattributes" if is_replaced else glob.escape(name)
             snapshot_download(self._repo_id, allow_patterns=pattern, tqdm_class=NoBar, **options)
             self._lacks_listing = False
         return Path(hf_hub_download(self._repo_id, name, **options))
@@ -255,7 +266,8 @@ class Snapshot:
 
     def _client_options(self, revision: str) -> dict[str, Any]:
         token = client.find_token(self._token) or False
-        return {"revision": revision, "cache_dir": self._cache.root, "token": token}
+        where = {"cache_dir": self._cache.root, "repo_type": self._cache.kind}
+        return {"revision": revision, "token": token, **where}
 
     def _not_cached(self, subject: str) -> ZeroPointError:
         return ZeroPointError(

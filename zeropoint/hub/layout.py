@@ -16,6 +16,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_BASE = "adapter_base.json"  # what PEFT's config has no keys for
 QUANTIZATION_KEY = "quantization_config"
 STATE = "trainer_state.json"
+REFERENCE = "reference_log_probs"  # the stem of the tensors that a run on preferences keeps
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FOLDER = "additional_chat_templates"
 POOLING_FOLDER = "1_Pooling"  # of sentence-transformers
@@ -44,7 +45,7 @@ _MODEL_FILE = re.compile(
     r"|(adapter_labels|modules|sentence_bert_config|config_sentence_transformers)\.json"
     rf"|{POOLING_FOLDER}/config\.json|\d+{DENSE_FOLDER}/(config\.json|model\.safetensors)"
 )
-_RESUME_FILE = re.compile(rf"optimizer{_TENSORS}|trainer_state\.json")
+_RESUME_FILE = re.compile(rf"optimizer{_TENSORS}|trainer_state\.json|{REFERENCE}\.safetensors")
 
 
 class LaterFormat(ZeroPointError):

@@ -26,10 +26,7 @@ SCHEDULES = {"cosine": optim.WarmupCosine, "linear": optim.WarmupLinear}
 # These don't change the steps that have been made, so a resumed run may give others.
 _MAY_CHANGE = ("steps", "epochs", "save_every", "recompute", "merge", "encoding")
 # The first release refuses a "recipe" that has these, so they are stored beside it.
-_LATER = (
-    "encoding",
-    "pair_column",
-)
+_LATER = ("encoding", "pair_column", "beta")
 
 
 def _check_flag(name: str, value: object) -> None:
@@ -43,6 +40,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("lr", "weight_decay"), checks.number),
     **dict.fromkeys(("merge", "recompute", "new_head", "dry_run"), _check_flag),
     "lora": functools.partial(checks.integer, most=MOST_RANK),
+    "beta": checks.positive,
     "seq_len": functools.partial(_count, least=2),
     "seed": functools.partial(checks.integer, least=0, most=2**63),
     "val_fraction": functools.partial(checks.number, below=1),
@@ -76,6 +74,7 @@ class TrainConfig:
     new_head: bool | None = None
     encoding: str | None = None
     dry_run: bool | None = None
+    beta: float | None = None
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> TrainConfig:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import shlex
@@ -25,7 +26,7 @@ from zeropoint.base.threads import thread_count
 from zeropoint.distributed.data_parallel import weight_checksum
 from zeropoint.hub.cards import read_card
 from zeropoint.hub.folders import check_config_is_a_models
-from zeropoint.hub.layout import STATE
+from zeropoint.hub.layout import REFERENCE, STATE
 from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
 from zeropoint.nn import Module
@@ -34,6 +35,7 @@ from zeropoint.training.batches import Footprint, RowBatches, check_memory, micr
 from zeropoint.training.callbacks import HistoryFile, ProgressBar, StepCheckpoint, Validation
 from zeropoint.training.config import TrainConfig, make_updater
 from zeropoint.training.loop import Callback, Loop, Position, Row
+from zeropoint.training.reference import Measure, Reference
 from zeropoint.training.run import Run, differences
 from zeropoint.training.saving import Snapshot, load_state, read_state
 from zeropoint.training.workers import Objective
@@ -53,6 +55,8 @@ class Rows:
     objective: Objective
     lengths: np.ndarray
     fingerprint: str
+    reference: Measure | None = None  # if the objective takes its values, as a keyword
+    has_dropout: bool = True
 
 
 class Task(Protocol):
@@ -189,7 +193,9 @@ class _Job:
         elif run.resume:
             notice("There is no checkpoint to resume, so the run starts from the beginning.")
         config = given.over(earlier)
-        task.find_data(config)
+        # A run that began without DPO goes on without it, whatever columns its rows have.
+        is_settled = run.resumed and earlier.beta is None
+        task.find_data(dataclasses.replace(config, beta=0) if is_settled else config)
         config = config.over(task.defaults(config)).completed()
 
         # A template may write the date into every example, so a run keeps its first one.
@@ -211,6 +217,7 @@ class _Job:
         self.machine += f" of {ranks.size} ranks" * (ranks.size > 1)
         self.footprint = task.footprint(config)
         self.position = Position()
+        self.reference: Reference | None = None
         self.base_weights: str | None = task.fingerprint()  # None if a resumed run lacks it
         self.evaluation: Row = {}  # the latest results on the validation data
         if run.resumed:
@@ -288,6 +295,8 @@ class _Job:
         task, run, settings = self.task, self.run, self.settings
         is_rank_0 = run.ranks.rank == 0
         task.check(self.config, saver.folder.path if saver and is_rank_0 else None)
+        batches = self._batches(self.rows, settings["seed"])
+        self._take_reference(batches)
         task.start(self.config, run.resumed)
         _latest_runs[task.model] = self.base_weights, self.inputs
         parameters = task.model.parameters()
@@ -297,11 +306,30 @@ class _Job:
         updater = make_updater(self.config, trained)
         if run.resumed and is_rank_0:  # The loop sends each rank its shard.
             load_state(run.resumed, task.model, updater)
-        batches = self._batches(self.rows, settings["seed"])
         loop = Loop(task.model, self.rows.objective, batches, updater, ranks=run.ranks)
+        loop.training = self.rows.has_dropout
         loop.steps, loop.accumulate = settings["steps"], settings["accumulate"]
         loop.seed, loop.position, loop.snapshot = settings["seed"], self.position, self._snapshot
         return loop
+
+    def _take_reference(self, batches: RowBatches) -> None:
+        """Give the objective what it needs of the model as it was before the first step."""
+        if self.rows.reference is None:
+            return
+        self.reference = reference = Reference(self.task.model, self.run.ranks, self.run.resumed)
+
+        def given(rows: Rows, name: str, batches: RowBatches, used: int | None = None) -> Rows:
+            assert rows.reference is not None
+            values = reference.values(name, rows.reference, batches, used)
+            objective: Any = rows.objective
+            return dataclasses.replace(
+                rows, objective=functools.partial(objective, reference=values)
+            )
+
+        used = self.settings["steps"] * self.settings["accumulate"]
+        self.rows = given(self.rows, "training", batches, used)
+        if self.held_out:
+            self.held_out = given(self.held_out, "validation", self._batches(self.held_out, None))
 
     def train(self, loop: Loop, saver: StepCheckpoint | None) -> list[Row]:
         """Train to the end, validating with each checkpoint, and save the result."""
@@ -358,8 +386,14 @@ class _Job:
             "machine": self.machine,
             "position": dataclasses.asdict(loop.position),
             "evaluation": self.evaluation,
+            **({REFERENCE: self.reference.weights} if self.reference else {}),
         }
-        return Snapshot(self.task.model, self.task.write, loop.updater, run)
+        return Snapshot(self.task.model, self._write, loop.updater, run)
+
+    def _write(self, staging: Path, folder: Path) -> None:
+        self.task.write(staging, folder)
+        if self.reference:
+            self.reference.write(staging)
 
 
 def _stored_date(run: Settings) -> datetime | None:

@@ -85,6 +85,7 @@ class Loop:
     ranks: ProcessGroup = ALONE
     stopped: bool = False  # whether the latest `run` ended because any rank asked to
     snapshot: Callable[[Loop], Snapshot] | None = None  # what a Checkpoint callback saves
+    training: bool = True  # the model's mode during the steps; False turns dropout off
     _last_micro_batch: Any = None
 
     @property
@@ -95,7 +96,7 @@ class Loop:
         )
 
     def run(self, callbacks: Sequence[Callback] = ()) -> None:
-        """Train from `position` on. The model is in training mode meanwhile."""
+        """Train from `position` on."""
         if not any(parameter.requires_grad for parameter in self.updater.optimizer.params):
             raise ZeroPointError("There is nothing to train: every parameter is frozen.")
         with ExitStack() as stack:
@@ -105,7 +106,7 @@ class Loop:
             parallel = DataParallel(self.ranks, workers.threads)
             statistics = RunningStatistics(self.model, self.ranks)
             self._trained()
-            stack.enter_context(in_mode(self.model, training=True))
+            stack.enter_context(in_mode(self.model, training=self.training))
             for callback in callbacks:
                 stack.enter_context(callback.during(self))
             groups = self._groups()

@@ -36,6 +36,8 @@ class TrainingObjective(ABC, Generic[Network]):
     """
 
     usual_steps = 100  # by default, the data is read until there are this many, or ten times
+    has_reference = False  # whether `loss` takes the values of `reference` as a keyword
+    has_dropout = True
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer
@@ -63,6 +65,10 @@ class TrainingObjective(ABC, Generic[Network]):
     @abstractmethod
     def scores(self, means: Mapping[str, float], examples: Examples) -> dict[str, float]:
         """What `zeropoint eval` prints, given the means of `loss` on `examples`."""
+
+    def reference(self, examples: Examples, rows: np.ndarray) -> np.ndarray:
+        """What `loss` needs to know of these examples from the model before its first step."""
+        raise NotImplementedError
 
     def card_scores(self, means: Mapping[str, float]) -> dict[str, float]:
         """What a model card shows of the means on the validation data."""

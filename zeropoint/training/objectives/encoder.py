@@ -45,6 +45,8 @@ class EncoderObjective(TrainingObjective[BertNetwork]):
                 f"{option('text_column')}, with {option('label_column')} for a classifier, or "
                 "pick a language model."
             )
+        if given.beta:
+            raise ZeroPointError(f"{option('beta')} is for a language model's preferences.")
         if given.seq_len and given.seq_len not in range(4, context + 1):
             raise ZeroPointError(
                 f"{option('seq_len')} must be from 4 to this model's length, {context}."

@@ -69,12 +69,15 @@ class NextToken(TrainingObjective[CausalLM]):
         seq_len, lr = min(self.network.model.context or 512, 512), 1e-3 if given.lora else 1e-4
         return TrainConfig(batch_size=4, seq_len=seq_len, lr=lr, save_every=100)
 
+    def columns(self, config: TrainConfig) -> Columns:
+        return Columns(config.text_column, config.prompt_column, config.completion_column)
+
     def examples(self, data: Data, config: TrainConfig) -> Examples:
         return load_examples(
             data,
             self.tokenizer,
             seq_len=self.network.model.check_length(config.seq_len or 0),
-            columns=Columns(config.text_column, config.prompt_column, config.completion_column),
+            columns=self.columns(config),
             end_token_id=self.end_token,
         )
 
@@ -99,11 +102,14 @@ class NextToken(TrainingObjective[CausalLM]):
         return {**means, "perplexity": perplexity(means["loss"])}
 
     def scores(self, means: Mapping[str, float], examples: Examples) -> dict[str, float]:
-        """The loss, perplexity and bits per byte on the target tokens, and their number."""
-        loss, tokens = means["loss"], examples.target_count
-        return {
-            "loss": loss,
-            "perplexity": perplexity(loss),
-            "bits_per_byte": loss * tokens / math.log(2) / max(examples.byte_count, 1),
-            "tokens": tokens,
-        }
+        return text_scores(means["loss"], examples.target_count, examples.byte_count)
+
+
+def text_scores(loss: float, tokens: int, byte_count: int) -> dict[str, float]:
+    """The loss, perplexity and bits per byte on the target tokens, and their number."""
+    return {
+        "loss": loss,
+        "perplexity": perplexity(loss),
+        "bits_per_byte": loss * tokens / math.log(2) / max(byte_count, 1),
+        "tokens": tokens,
+    }
