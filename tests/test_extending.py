@@ -64,17 +64,15 @@ def test_an_optimizer(added, tmp_path):
 
 
 def test_an_architecture(added, tmp_path):
-    """Until its window is passed, Mistral must give what transformers gave for Llama."""
-    folder = shutil.copytree(ROOT / "tests/references/llama3-rope", tmp_path / "mistral")
+    """By default Seed-OSS has Qwen2's biases, and so must give what transformers gave for that."""
+    folder = shutil.copytree(ROOT / "tests/references/qwen2", tmp_path / "seed")
+    shutil.rmtree(folder / "adapter")
     expected = load_file(folder / "expected.safetensors")
-    change_json(folder / "config.json", model_type="mistral", sliding_window=9)
-    error = abs(ZeroPoint.from_pretrained(folder)(expected["ids"]).data - expected["logits"])
-    assert error[:, :9].max() < 1e-4 and error[:, 9].max() > 1e-2
-    change_json(folder / "config.json", sliding_window=None)
+    change_json(folder / "config.json", model_type="seed_oss", head_dim=16)
     logits = ZeroPoint.from_pretrained(folder)(expected["ids"])
     np.testing.assert_allclose(logits.data, expected["logits"], atol=1e-4)
 
-    model, ids = tiny_model("mistral", sliding_window=5), random_ids(1, 12)
+    model, ids = tiny_model("seed_oss"), random_ids(1, 12)
     model.save_pretrained(tmp_path / "base")
     before = model(ids).data
     model.finetune(PAIRS, out=tmp_path / "run", lora=2, steps=2, lr=0.01)

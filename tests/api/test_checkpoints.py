@@ -23,7 +23,7 @@ def change_tensors(path, change):
     [
         ({"model_type": "mamba"}, 'model_type = "mamba".*"llama"'),
         ({"model_type": None}, "must give model_type"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "linear"}}, "must give factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "relu"}, "hidden_act"),

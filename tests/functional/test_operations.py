@@ -1,10 +1,16 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 from zeropoint import Tensor, ZeroPointError, check_gradients
 from zeropoint import functional as F
 from zeropoint.functional import losses
+from zeropoint.functional.fixed_state import causal_conv, gated_delta_rule
+from zeropoint.functional.gates import gated, soft_cap
 from zeropoint.functional.matmul import add_low_rank
+from zeropoint.functional.norms import offset_rms_norm
+from zeropoint.kernels.numpy.gates import ACTIVATIONS
 
 ANGLES = np.random.default_rng(1).uniform(0, 6, (2, 3, 2))
 TARGETS = np.array([[1, -100, 4], [0, 0, 2]])
@@ -36,6 +42,16 @@ OPERATIONS = {
     "embedding": (lambda w: F.embedding([[5, 5], [0, 5]], w), (6, 3)),
     "rms_norm": (F.rms_norm, (2, 3, 4), (4,)),
     "layer_norm": (F.layer_norm, (2, 3, 4), (4,), (4,)),
+    "offset_rms_norm": (lambda x, w: offset_rms_norm(x, w, 1e-6, 1.0), (2, 3, 4), (4,)),
+    **{f"{x} gate": (partial(gated, activation=x), (3, 4), (3, 4)) for x in ACTIVATIONS},
+    "soft_cap": (lambda x: soft_cap(x, 0.7), (3, 4)),
+    "causal_conv": (lambda *x: causal_conv(*x, None, np.array([2, 2])), (2, 2, 3), (3, 1, 4), (3,)),
+    "gated_delta_rule": (
+        lambda qkv, gates, rate, bias: gated_delta_rule(
+            qkv, gates, F.tanh(rate) - 3, bias, (2, 2, 1), None, None
+        ),
+        *((1, 35, 6), (1, 35, 4), (2,), (2,)),
+    ),
     "rope": (lambda x: F.rope(x, np.cos(ANGLES), np.sin(ANGLES), 2), (2, 3, 3, 6)),
     "attention": (F.causal_attention, (2, 3, 6, 2)),
     "grouped attention over blocks": (lambda x: F.causal_attention(x, 1), (1, 67, 4, 2)),
@@ -44,6 +60,7 @@ OPERATIONS = {
     "cross_entropy": (lambda x: F.cross_entropy(x, TARGETS), (2, 3, 5)),
     "linear_cross_entropy": (lambda x, w: F.linear_cross_entropy(x, w, TARGETS), (2, 3, 4), (5, 4)),
     "linear_log_probs": (lambda x, w: losses.linear_log_probs(x, w, TARGETS), (2, 3, 4), (5, 4)),
+    "capped loss": (lambda x, w: F.linear_cross_entropy(x, w, TARGETS, 0.7), (2, 3, 4), (5, 4)),
 }
 
 

@@ -28,8 +28,8 @@ def close(found, expected):
 
 
 def interrupt(layer, monkeypatch, calls=0):
-    """Press Ctrl+C after the layer's attention, and so between two layers' caches."""
-    forward, left = layer.self_attn.o_proj.forward, iter(range(calls))
+    """Press Ctrl+C in the layer's MLP, and so between two layers' caches."""
+    forward, left = layer.mlp.down_proj.forward, iter(range(calls))
 
     def interrupted(*arguments):
         if isinstance(arguments[0].data, np.ndarray) and next(left, None) is None:
@@ -37,7 +37,7 @@ def interrupt(layer, monkeypatch, calls=0):
         np.asarray(arguments[0].data)  # This also keeps the step from being recorded.
         return forward(*arguments)
 
-    monkeypatch.setattr(layer.self_attn.o_proj, "forward", interrupted)
+    monkeypatch.setattr(layer.mlp.down_proj, "forward", interrupted)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -88,7 +88,7 @@ def test_a_forward_pass_after_ctrl_c_is_right_or_refused(model, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(model.model.layers[0], patch)
         model(ids[:, 10:], cache=cache)
-    if model.config["model_type"] == "zeropoint":
+    if not all(layer.rewinds for layer in cache.layers):
         with pytest.raises(ZeroPointError, match="interrupted"):
             model(ids[:, 10:], cache=cache)
     else:

@@ -95,12 +95,18 @@ def without_a_trace(model):
         np.multiply(parameter.data, 0.9, out=parameter.data)
 
 
+def reverse_layers(model):
+    if model.config["model_type"] in ("gemma4_text", "lfm2", "qwen3_5_text"):
+        return scale_in_place(model)  # Their layers' caches differ in kind or shape.
+    model.model.layers.reverse()
+
+
 CHANGES = [
     scale_in_place,
     without_a_trace,
     lambda model: model.load_state_dict({k: 0.9 * x for k, x in model.state_dict().items()}),
     lambda model: setattr(model.model.norm, "eps", 0.5),
-    lambda model: model.model.layers.reverse(),
+    reverse_layers,
     add_adapter,
     without_a_trace,
     lambda model: model.finetune(PAIRS, steps=1, lr=0.1),

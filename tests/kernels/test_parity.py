@@ -14,6 +14,7 @@ from zeropoint.base.threads import using_threads
 from zeropoint.kernels.dispatch import KERNELS, compiled_version, using_backend
 from zeropoint.kernels.formats import DTYPES, quantize
 from zeropoint.kernels.numpy.attention import NO_WINDOW
+from zeropoint.kernels.numpy.gates import ACTIVATIONS
 from zeropoint.kernels.numpy.images import max_pool, patches
 from zeropoint.kernels.numpy.slot_attention import Memory, Terms
 from zeropoint.kernels.numpy.slots import Entries, Layout
@@ -132,9 +133,39 @@ CASES = {
         (np.array([[4], [0]]), quantize(normal(5, 16), dtype)) for dtype in DTYPES.values()
     ],
     "add": [tuple(normal(2, 3, 1, 7))],
+    "multiply": [tuple(normal(2, 3, 1, 7)), (normal(3, 7), normal(1))],
+    "gated": [(5 * normal(3, 37), normal(37, 3).T, name) for name in ACTIVATIONS],
+    "gated_backward": [(normal(3, 37), *3 * normal(2, 3, 37), name) for name in ACTIVATIONS],
+    "soft_cap": [(40 * normal(3, 37), 30.0)],
+    "by_length": [(*normal(2, 2, 1, 5), np.array([[7], [8]]), 8)],
+    "causal_conv": [
+        (normal(2, time, 37), normal(37, 1, taps), bias, normal(2, taps - 1, 37), np.array(count))
+        for time, taps, count in ((1, 4, [1, 0]), (9, 3, [2, 9]), (2, 4, [2, 1]), (3, 1, [3, 3]))
+        for bias in (None, normal(37))
+    ],
+    "delta_rule": [
+        (
+            normal(2, time, 24 + 4 * d),
+            2 * normal(2, time, 8),
+            *2 * normal(2, 4),
+            normal(2, 4, 6, d),
+            np.array(count),
+        )
+        for time, d, count in ((1, 32, [1, 0]), (75, 64, [75, 33]), (3, 5, [3, 2]))
+    ],
+    "slide": [
+        (
+            np.array([30, 9, 8]),
+            np.array([1, 2, 0]),
+            *normal(2, 3, 2, 8, 4).astype(dtype),
+            np.array([22, 3, 0]),
+            5,
+        )
+        for dtype in ("f4", "f2")
+    ],
     "narrow": [(normal(2, 3, 5, 4), axis, 1, 3) for axis in (1, 2, 3)],
     "concatenate": [(normal(2, 3, 4), normal(2, 1, 4), 1), (normal(2, 3), normal(2, 5), 1)],
-    "sinusoid": [(np.array([[0], [70_000]]), rng.random(5), b, np.dtype("f4")) for b in BOTH],
+    "sinusoid": [(np.array([[0], [70_000]]), rng.random(5), b, np.dtype("f4"), 1.2) for b in BOTH],
     "cached_token_shift": [(normal(2, 1, 7, 5), normal(4), normal(2, 4, 5), np.array([0, 1]))],
     "linear_input_gradient": [
         (normal(rows, outputs), quantize(normal(outputs, width) / 9, dtype))
@@ -145,7 +176,9 @@ CASES = {
         (normal(5, width), quantize(normal(5, width), DTYPES[dtype]))
         for width, dtype in itertools.product((16, 13), ("bfloat16", "int8"))
     ],
-    "normalize": [(normal(2, 3, 37), normal(37), normal(37) if c else None, 1e-5, c) for c in BOTH],
+    "normalize": [
+        (normal(2, 3, 37), normal(37), normal(37) if c else None, 1e-5, c, 1.0 - c) for c in BOTH
+    ],
     "normalize_backward": [(*normal(2, 2, 3, 37), normal(37), 1e-5, centre) for centre in BOTH],
     "swiglu": [(20 * normal(2, 3, 74),)],
     "swiglu_backward": [(normal(2, 3, 37), 5 * normal(2, 3, 74))],
@@ -187,7 +220,7 @@ CASES = {
 def arrays_in(value):
     if isinstance(value, tuple | list):
         return [array for item in value for array in arrays_in(item)]
-    return [] if isinstance(value, Layout | np.dtype | None) else [np.asarray(value)]
+    return [] if isinstance(value, Layout | np.dtype | str | None) else [np.asarray(value)]
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -1,17 +1,22 @@
 """Live against transformers and PEFT: real models from the Hub, and the folders that we write."""
 
+import copy
+
 import numpy as np
 import pytest
 
 from tests.tiny import PAIRS, random_ids, tiny_model
 from zeropoint import ZeroPoint, no_grad
 from zeropoint.kernels.dispatch import using_backend
+from zeropoint.models.architectures import model_types
+from zeropoint.models.multimodal import TEXT_TYPES
+from zeropoint.nn import lora
 
 pytestmark = pytest.mark.peers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The tide tables for 1923 list two high waters a day, each about fifty minutes later. " * 5
-SHARED_TYPES = ["llama", "qwen2", "qwen3", "gpt2"]
+SHARED_TYPES = [name for name in model_types() if name != "zeropoint"]
 # Our largest error against float64 may be this many times that of PyTorch in float32.
 ROUNDING_RATIO = 4
 
@@ -88,3 +93,44 @@ def test_peft_loads_our_adapters(model_type, tmp_path):
     assert abs(model(ids).data - before).max() > 0.1
     reference = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")
     np.testing.assert_allclose(their_logits(reference, ids), model(ids).data, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:.*(adapter keys|Unexpected keyword)")
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
+def test_the_text_model_of_a_multimodal_checkpoint(model_type, tmp_path):
+    import peft
+    import transformers
+
+    from scripts.record_references import MODELS, shake
+
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=copy.deepcopy(MODELS[TEXT_TYPES[model_type]][0]) | {"pad_token_id": 0},
+        vision_config=tower | {"out_hidden_size": 16, "position_embedding_size": 16},
+    )
+    if model_type == "gemma3":  # With towers, transformers leaves its cap out.
+        config.text_config.final_logit_softcapping = None
+    whole, ids = transformers.AutoModelForImageTextToText.from_config(config), random_ids(2, 20) % 9
+    shake(whole.eval(), 0.2)
+    whole.save_pretrained(base := tmp_path / "base")
+    model, logits = ZeroPoint.from_pretrained(base), their_logits(whole, ids)
+    np.testing.assert_allclose(model(ids).data, logits, atol=1e-4)
+
+    model.add_adapter(2)
+    for adapter in lora.adapters(model).values():
+        adapter.lora_B.data += 0.05
+    model.save_pretrained(tmp_path / "ours")
+    opened = theirs(base)[0] if model_type == "qwen3_5" else copy.deepcopy(whole)
+    adapted = their_logits(peft.PeftModel.from_pretrained(opened, tmp_path / "ours"), ids)
+    assert abs(adapted - logits).max() > 0.01
+    np.testing.assert_allclose(model(ids).data, adapted, atol=1e-4)
+
+    shake(tuned := peft.get_peft_model(whole, peft.LoraConfig(target_modules="all-linear")), 0.05)
+    tuned.save_pretrained(tmp_path / "theirs")
+    found = ZeroPoint.from_pretrained(tmp_path / "theirs", base=base)(ids).data
+    np.testing.assert_allclose(found, their_logits(tuned, ids), atol=1e-4)
+
+    ZeroPoint.from_pretrained(base).save_pretrained(tmp_path / "text")
+    np.testing.assert_allclose(their_logits(theirs(tmp_path / "text")[0], ids), logits, atol=1e-4)

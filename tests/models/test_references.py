@@ -52,6 +52,8 @@ def test_gradients_and_twenty_adamw_steps(references, name, expected, backend):
         loss = model.loss(ids)
         loss.backward()
         for ours, parameter in model.named_parameters() if step == 0 else ():
+            if not parameter.requires_grad:
+                continue
             stored = names.stored(ours)
             found = names.oriented(stored, parameter.grad)
             np.testing.assert_allclose(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from zeropoint.hub.layout import (
 )
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
+from zeropoint.models.multimodal import peft_prefix, text_prefix
 from zeropoint.models.weights import WeightNames, quantized_as
 from zeropoint.nn import Module, Parameter, lora, seeded
 from zeropoint.nn.linear import Linear
@@ -141,7 +143,11 @@ def load(
     if not isinstance(saved, list) or (saved and not spec.heads):
         config.refuse("modules_to_save", _ONLY_PLAIN)
     heads = _head_parameters(model, spec.names, _matching(spec.heads, saved))
-    layers, targets = projections(model, spec.names), config.get("target_modules", None)
+    names, found = spec.names, files.shapes
+    if prefix := text_prefix([key.removeprefix(KEY_PREFIX) for key in found]):
+        names = replace(names, prefix=prefix)  # What it does to other towers changes no text.
+        found = {key: x for key, x in found.items() if key.startswith(KEY_PREFIX + prefix)}
+    layers, targets = projections(model, names), config.get("target_modules", None)
     # A regular expression in `targets` is not run, as it could take any time. The file's tensors
     # show what it matched.
     chosen = {name: x for name, x in layers.items() if _key(name, "A") in files.shapes}
@@ -151,14 +157,14 @@ def load(
         and config.get("layers_to_transform", None) is None
         and not excludes
     ):
-        backbone = projections(model, spec.names, spec.backbone)
+        backbone = projections(model, names, spec.backbone)
         chosen = _matching(chosen, targets) | _matching(backbone, targets)
     shapes = {key: parameter.shape for key, parameter in heads.items()}
     for name, layer in chosen.items():
         outputs, inputs = layer.weight.shape
         shapes[_key(name, "A")] = settings.rank, inputs
         shapes[_key(name, "B")] = outputs, settings.rank
-    check_shapes(shapes, files.shapes, f"The adapter in {where} doesn't fit its base model")
+    check_shapes(shapes, found, f"The adapter in {where} doesn't fit its base model")
     if not shapes:
         raise ZeroPointError(f"The adapter in {where} has no weights.")
     _report_left_out(config, chosen)
@@ -194,10 +200,15 @@ def _report_left_out(config: Settings, adapted: Mapping[str, Linear]) -> None:
 
 def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) -> None:
     """Write the adapter, the heads that were trained with it, and where its base model is."""
-    layers, base = projections(model, spec.names), spec.provenance.address(spec.backbone)
+    names, base = spec.names, spec.provenance.address(spec.backbone)
+    if has_towers := "text_config" in base.config:
+        names = replace(names, prefix=peft_prefix(spec.config["model_type"]))
+    layers = projections(model, names)
     heads = {name: x for name, x in spec.heads.items() if x.parameters()[0].requires_grad}
     adapted = {name: layer for name, layer in layers.items() if layer.adapter is not None}
-    in_every_layer = _matching(layers, _endings(adapted)).keys() == adapted.keys()
+    in_every_layer = (
+        not has_towers and _matching(layers, _endings(adapted)).keys() == adapted.keys()
+    )
     settings = next(iter(lora.adapters(model).values())).settings
     config = {
         "peft_type": "LORA",

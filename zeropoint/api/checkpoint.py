@@ -30,6 +30,7 @@ from zeropoint.hub.layout import (
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.tensors import TensorReader, WeightFiles, write_tensors
 from zeropoint.models import weights
+from zeropoint.models.multimodal import text_config
 from zeropoint.nn import Module, lora
 from zeropoint.nn.parameter import deferred_weights
 
@@ -266,7 +267,7 @@ def _read_config(source: Source, is_base: bool) -> Settings:
         config.refuse(
             QUANTIZATION_KEY, f"ZeroPoint quantizes by itself: load the original with {int8}"
         )
-    return config
+    return text_config(config)
 
 
 def inert_keys(config: Settings) -> list[str]:

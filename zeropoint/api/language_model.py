@@ -35,10 +35,10 @@ from zeropoint.models.architectures import find_architecture
 from zeropoint.models.cache import Cache, checked_dtype
 from zeropoint.models.cache_files import CacheFile, Origin
 from zeropoint.models.decoder import Decoder, as_batch, with_right_padding
+from zeropoint.models.layers import OutputLayer
 from zeropoint.models.weights import fingerprint, fold_tied
 from zeropoint.nn import lora
 from zeropoint.nn.initializers import normal
-from zeropoint.nn.linear import Linear
 from zeropoint.nn.parameter import deferred_weights
 from zeropoint.text.tokenizer_files import load_tokenizer
 
@@ -72,11 +72,11 @@ class ZeroPoint(Pretrained):
         vocab_size, width = self.model.embed_tokens.weight.shape
         if config.flag("tie_word_embeddings"):
             with deferred_weights():
-                self.lm_head = Linear(width, vocab_size, bias=False)
+                self.lm_head = OutputLayer(width, vocab_size, self.model.logit_cap)
             self.lm_head.weight = self.model.embed_tokens.weight
         else:
-            self.lm_head = Linear(
-                width, vocab_size, False, normal(config.number("initializer_range"))
+            self.lm_head = OutputLayer(
+                width, vocab_size, self.model.logit_cap, normal(config.number("initializer_range"))
             )
             self.lm_head.weight._sensitive = True
         self.eval()
@@ -128,11 +128,12 @@ class ZeroPoint(Pretrained):
     def _match_weights(self, files: TensorReader, where: str) -> dict[str, str]:
         names = self._architecture.names
         found, embedding = names.found(files), names.stored("model.embed_tokens.weight")
+        found = {k: x for k, x in found.items() if not k.startswith(self.model.unused_weights)}
         if self.config["tie_word_embeddings"] and not fold_tied(files, found, _HEAD, embedding):
             self.config["tie_word_embeddings"] = False
             vocab_size, width = self.lm_head.weight.shape
             with deferred_weights():
-                self.lm_head = Linear(width, vocab_size, bias=False).eval()
+                self.lm_head = OutputLayer(width, vocab_size, self.model.logit_cap).eval()
         return found
 
     def _objective(self, given: TrainConfig, data: Dataset) -> NextToken:

@@ -61,6 +61,10 @@ class Settings:
         for key, value in supported.items():
             self.choice(key, [value], value)
 
+    def ignore(self, *keys: str) -> None:
+        """Count these keys as read, as they change no result."""
+        self._read.update(keys)
+
     def section(self, key: str) -> "Settings":
         """The nested object under `key`, which is empty if absent."""
         if not isinstance(values := self.get(key, {}), Mapping):

@@ -18,10 +18,10 @@ from zeropoint.kernels.numpy.rope import sinusoid
 
 
 def rope_tables(
-    positions: np.ndarray, frequencies: np.ndarray, dtype: np.dtype
+    positions: np.ndarray, frequencies: np.ndarray, dtype: np.dtype, magnitude: float = 1.0
 ) -> tuple[np.ndarray, np.ndarray]:
     """The cos and sin that `rope` takes, for (batch, time) positions."""
-    cos, sin = (sinusoid(positions, frequencies, is_sine, dtype) for is_sine in (False, True))
+    cos, sin = (sinusoid(positions, frequencies, sine, dtype, magnitude) for sine in (False, True))
     return cos, sin
 
 

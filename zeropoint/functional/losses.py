@@ -43,11 +43,13 @@ def cross_entropy(logits: TensorLike, targets: ArrayLike) -> Tensor:
     return record(np.asarray(losses.mean()), (logits,), backward)
 
 
-def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> Tensor:
+def linear_cross_entropy(
+    x: TensorLike, weight: Tensor, targets: ArrayLike, cap: float | None = None
+) -> Tensor:
     """`cross_entropy(linear(x, weight), targets)`, without ever holding all the logits.
 
     Rows are scored a chunk at a time, and a chunk's gradients are taken while its logits exist.
-    Ignored rows cost nothing.
+    Ignored rows cost nothing. With `cap`, the logits are cap * tanh(logits / cap).
     """
     x = as_tensor(x)
     shape, matrix = x.shape, weight.data
@@ -63,7 +65,12 @@ def linear_cross_entropy(x: TensorLike, weight: Tensor, targets: ArrayLike) -> T
     for chunk in _chunks(len(rows), len(matrix)):
         hidden = inputs[chunk]
         grad_logits = matmul.linear(hidden, matrix, None, None)
+        if cap is not None:
+            squashed = np.tanh(grad_logits / cap)
+            grad_logits = cap * squashed
         total += cross_entropy_in_place(grad_logits, classes[chunk]).sum(dtype=np.float64)
+        if cap is not None:
+            grad_logits *= 1 - squashed * squashed
         if grad_x is not None:
             grad_x[chunk] = matmul.linear_input_gradient(grad_logits, matrix)
         if grad_weight is not None:

@@ -12,6 +12,11 @@ def rms_norm(x: TensorLike, weight: Tensor, eps: float = 1e-6) -> Tensor:
     return _normalize(as_tensor(x), weight, None, eps, False)
 
 
+def offset_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * (offset + weight)."""
+    return _normalize(x, weight, None, eps, False, offset)
+
+
 def layer_norm(
     x: TensorLike, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -19,15 +24,17 @@ def layer_norm(
     return _normalize(as_tensor(x), weight, bias, eps, True)
 
 
-def _normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-    values, scale, offset = x.data, weight.data, None if bias is None else bias.data
-    if values.shape[-1:] != scale.shape or (offset is not None and offset.shape != scale.shape):
+def _normalize(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float = 0.0
+) -> Tensor:
+    values, scale, shift = x.data, weight.data, None if bias is None else bias.data
+    if values.shape[-1:] != scale.shape or (shift is not None and shift.shape != scale.shape):
         raise shape_error("a norm", x=x, weight=weight, bias=bias)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
-        return *kernels.normalize_backward(gradient, values, scale, eps, centre), gradient
+        return *kernels.normalize_backward(gradient, values, offset + scale, eps, centre), gradient
 
-    result = kernels.normalize(values, scale, offset, eps, centre)
+    result = kernels.normalize(values, scale, shift, eps, centre, offset)
     return record(result, (x, weight, bias), backward)
 
 

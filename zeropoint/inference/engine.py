@@ -135,10 +135,16 @@ class Engine:
             stops = (stop for stop in row.stops if stop > start)
             end = min(awaited.stop, start + max(room, 1), *stops)
             end = min(end, awaited.start + max(logit_room, 1))
+            drafts = _DRAFTED_STEP // len(jobs) - (end - start)
+            if (short := self.cache.short_length) is not None and start <= short:
+                # LongRoPE reads all again past this length. So go there at once, or not too early.
+                is_due = min(awaited.start, awaited.stop - 1) >= short
+                end = short + 1 if is_due else min(end, short)
+                drafts = min(drafts, short - end)
             tokens = request.tokens[start:end].tolist()
             # A cache that can't rewind reads a failed draft's step again, and must first catch up.
             if end == len(request.tokens) and (len(tokens) == 1 or self.cache.rewinds):
-                tokens += request.draft(_DRAFTED_STEP // len(jobs) - len(tokens))
+                tokens += request.draft(drafts)
             wanted = max(start + len(tokens) - awaited.start, 0)
             plan.setdefault(request.model, {})[index] = Feed(tokens, wanted)
             room, logit_room = room - len(tokens), logit_room - wanted

@@ -21,7 +21,12 @@ _LEAST_TOKENS = 64  # for each thread; with fewer, reading the weights once each
 
 
 def prefill(
-    decoder: Decoder, ids: np.ndarray, start: np.ndarray, count: np.ndarray, caches: list[State]
+    decoder: Decoder,
+    ids: np.ndarray,
+    start: np.ndarray,
+    count: np.ndarray,
+    caches: list[State],
+    last: np.ndarray | None = None,
 ) -> np.ndarray:
     """The hidden states of `count` ids for each row, padded or packed, which the caches take in."""
     time, layers = ids.shape[1], list(zip(decoder.layers, caches, strict=True))
@@ -30,6 +35,7 @@ def prefill(
     def read(chunk: slice, in_turn: Iterable[Any]) -> np.ndarray:
         before, after = (np.clip(at - offsets, 0, count) for at in (chunk.start, chunk.stop))
         context = ForwardContext.of(start + before, after - before, ids[:, chunk].shape)
+        context.last = last
         return decoder.hidden_states(ids[:, chunk], context, in_turn).data
 
     if not suits_pipeline(time, len(layers)):

@@ -62,7 +62,9 @@ class Predictor:
     def read(self, feeds: Mapping[int, Feed], cache: Cache) -> dict[int, np.ndarray | Exception]:
         """Feed some rows of a cache. Give each the (wanted, vocab) logits, or else its error."""
         tokens = {row: feeds[row].tokens for row in sorted(feeds)}
-        hidden = self._packed(tokens, cache) if cache.packs else self._by_rows(tokens, cache)
+        hidden = self._read_anew(tokens, cache)
+        if others := {row: new for row, new in tokens.items() if row not in hidden}:
+            hidden |= self._packed(others, cache) if cache.packs else self._by_rows(others, cache)
         chosen = [hidden[row][len(tokens[row]) - feeds[row].wanted :] for row in tokens]
         logits = np.concatenate(chosen)
         logits = self._project(logits) if len(logits) else logits
@@ -86,10 +88,37 @@ class Predictor:
         ids = as_indices(ids, len(decoder.embed_tokens.weight), "Ids").astype(np.int64, copy=False)
         decoder.check_length((cache.lengths + count).max())
         tokens = {row: ids[row, :new].tolist() for row, new in enumerate(count.tolist())}
-        with cache.locked(), cache.advancing(tokens):
-            hidden = self._hidden(ids, count, cache, slice(0, len(ids)))
-            cache.check_range(hidden)
-            return hidden
+        with cache.locked():
+            anew, count = self._read_anew(tokens, cache), count.copy()
+            for row in anew:
+                tokens[row], count[row] = [], 0
+            with cache.advancing(tokens):
+                hidden = self._hidden(ids, count, cache, slice(0, len(ids)))
+                for row, states in anew.items():
+                    hidden[row, : len(states)] = states
+                cache.check_range(hidden)
+                return hidden
+
+    def _read_anew(self, tokens: dict[int, list[int]], cache: Cache) -> dict[int, np.ndarray]:
+        """The hidden states of the rows that grow into LongRoPE's long range, which start again."""
+        hidden = {}
+        for row, new in tokens.items() if cache.short_length else ():
+            if not cache.changes_rope(cache.lengths[row], length := cache.lengths[row] + len(new)):
+                continue
+            ids, fresh = (
+                np.array([[*cache.tokens[row], *new]]),
+                self.decoder.new_cache(1, cache.dtype),
+            )
+            fresh.reserve(length)
+            parts, last = [], np.array([length - 1])
+            with no_grad(), using_threads(), in_mode(self.decoder, training=False):
+                for part in np.split(ids, range(PREFILL_CHUNK, length, PREFILL_CHUNK), axis=1):
+                    start, count = fresh.lengths, np.array([part.size])
+                    with fresh.advancing({0: part[0].tolist()}):
+                        parts.append(prefill(self.decoder, part, start, count, fresh.layers, last))
+            cache.take(row, fresh, 0)
+            hidden[row] = np.concatenate(parts, axis=1)[0, -len(new) :]
+        return hidden
 
     def _packed(self, tokens: dict[int, list[int]], cache: Cache) -> dict[int, np.ndarray]:
         """One pass over all rows' tokens, laid end to end, so that matmuls see no padding."""

@@ -64,9 +64,12 @@ class Placeholder:
         return narrow(cast(np.ndarray, self), len(whole), first, max(first, last))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *terms: Any, **options: Any) -> Any:
-        if (ufunc, method, options) != (np.add, "__call__", {}) or not self._alike(terms, None):
-            self._refuse()
-        return add(*terms)
+        if method == "__call__" and not options:
+            if ufunc in (np.add, np.multiply) and self._alike(terms, None):
+                return add(*terms) if ufunc is np.add else multiply(*terms)
+            if ufunc is np.multiply and type(terms[1]) is np.ndarray and terms[1].shape == (1,):
+                return multiply(*terms)
+        self._refuse()
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, options: Any) -> Any:
         if function is not np.concatenate or options or len(args) != 2:
@@ -125,6 +128,12 @@ def _resized(x: Any, axis: int, size: int) -> Shape:
 @recordable()
 def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a + b
+
+
+@recordable()
+def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """b is shaped like a, or has one element."""
+    return a * b
 
 
 @recordable(lambda x, axis, first, last: _resized(x, axis, last - first))

@@ -10,7 +10,10 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.functional.attention import cached_attention, rope_tables
+from zeropoint.kernels.numpy.rope import by_length
 from zeropoint.models.cache import KVCache, State
+from zeropoint.models.rope import Rope
+from zeropoint.models.window import WindowCache
 from zeropoint.nn import Module
 from zeropoint.nn.linear import FusedLinear, Linear
 
@@ -21,12 +24,15 @@ class ForwardContext:
 
     Row b has `start[b]` earlier tokens, and the first `count[b]` of this pass are real. Padding is
     always on the right, so causality alone hides it from them. `positions` is (batch, time).
+    Only LongRoPE reads `last`, the position at which a row's sequence ends. Without it, each token
+    counts as the last one.
     """
 
     start: np.ndarray
     count: np.ndarray
     positions: np.ndarray
-    _rope_tables: dict[bytes, tuple[np.ndarray, ...]] = field(default_factory=dict, init=False)
+    last: np.ndarray | None = None
+    _rope_tables: dict[object, tuple[np.ndarray, ...]] = field(default_factory=dict, init=False)
 
     @classmethod
     def after(cls, start: np.ndarray, count: np.ndarray, time: int) -> "ForwardContext":
@@ -44,11 +50,23 @@ class ForwardContext:
         positions[0, : len(shifts)] = shifts + np.arange(len(shifts))
         return cls(start, count, positions)
 
-    def rope_tables(self, frequencies: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
-        """RoPE's cosines and sines, made once for all layers with these frequencies."""
-        if (key := frequencies.tobytes()) not in self._rope_tables:
-            self._rope_tables[key] = rope_tables(self.positions, frequencies, dtype)
-        return self._rope_tables[key]
+    def rotate(self, x: Tensor, rope: Rope, heads: int | None = None) -> Tensor:
+        """Give the first `heads` heads of x, or all, their positions. Layers share the tables."""
+        if rope.key not in self._rope_tables:
+            self._rope_tables[rope.key] = self._cos_and_sin(rope, x.dtype)
+        cos, sin = self._rope_tables[rope.key]
+        return F.rope(x, cos, sin, heads)
+
+    def _cos_and_sin(self, rope: Rope, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+        tables = rope_tables(self.positions, rope.frequencies, dtype, rope.magnitude)
+        if rope.long_frequencies is None:
+            return tables
+        last = self.positions
+        if self.last is not None:
+            last = np.broadcast_to(self.last[:, None], last.shape)
+        long = rope_tables(self.positions, rope.long_frequencies, dtype, rope.magnitude)
+        pairs = zip(tables, long, strict=True)
+        return tuple(by_length(*pair, last, rope.short_length or 0) for pair in pairs)
 
 
 class Mixer(Module, ABC):
@@ -82,6 +100,8 @@ class SoftmaxAttention(Mixer):
         self.scale, self.window = scale, window
 
     def new_state(self, batch_size: int) -> KVCache:
+        if self.window is not None:
+            return WindowCache(batch_size, self.kv_heads, self.head_dim, self.window)
         return KVCache(batch_size, self.kv_heads, self.head_dim)
 
     def forward(
@@ -91,16 +111,16 @@ class SoftmaxAttention(Mixer):
         if state is None:
             rate = self.dropout * self.training
             return F.causal_attention(qkv, self.kv_heads, rate, scale=scale, window=window)
-        return cached_attention(
-            qkv, state.keys, state.values, span.start, span.count, scale, window
-        )
+        if isinstance(state, WindowCache):
+            return state.attend(qkv, span.start, span.count, scale)
+        return cached_attention(qkv, state.keys, state.values, span.start, span.count, scale, None)
 
 
 class Attention(Module):
     """output(mixer(rope(inputs(x)))).
 
-    `inputs` are the projections, by name, whose results side by side are q, k and v. `rope` has the
-    frequencies of RoPE, if it is used. `head_norms` apply to each head of q and of k before it.
+    `inputs` are the projections, by name, whose results side by side are q, k and v. `head_norms`
+    apply to each head of q and of k before `rope`.
     """
 
     def __init__(
@@ -109,7 +129,7 @@ class Attention(Module):
         mixer: Mixer,
         output: Linear,
         head_dim: int,
-        rope: np.ndarray | None = None,
+        rope: Rope | None = None,
         head_norms: tuple[Module, Module] | None = None,
     ) -> None:
         vars(self).update(inputs)
@@ -130,6 +150,5 @@ class Attention(Module):
             q, k, v = qkv[:, :, :k_start], qkv[:, :, k_start:v_start], qkv[:, :, v_start:]
             qkv = F.concatenate([self.q_norm(q), self.k_norm(k), v], axis=2)
         if self.rope is not None:
-            cos, sin = context.rope_tables(self.rope, x.dtype)
-            qkv = F.rope(qkv, cos, sin, heads=v_start)
+            qkv = context.rotate(qkv, self.rope, heads=v_start)
         return self.o_proj(self.mixer(qkv, x, context, cache))

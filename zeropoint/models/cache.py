@@ -158,8 +158,15 @@ class Cache:
     set aside, used or not, without the `snapshots`. `dtype` is that of the keys and values.
     """
 
-    def __init__(self, layers: list[State], batch_size: int, owner: object, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(
+        self,
+        layers: list[State],
+        batch_size: int,
+        owner: object,
+        dtype: str,
+        short_length: int | None = None,
+    ) -> None:
+        self.dtype, self.short_length = dtype, short_length
         self.owner, self.lengths = owner, np.zeros(batch_size, np.int64)
         self.uses = 0  # counts every change, so that a reader can tell if another came between
         self.origin: cache_files.Origin | None = None  # the model that first wrote to it
@@ -295,18 +302,23 @@ class Cache:
             earlier = range(MOST_SNAPSHOTS // 2 + 1)
             del kept[min(earlier, key=lambda index: kept[index + 1].length - kept[index].length)]
 
+    def changes_rope(self, shorter: int, longer: int) -> bool:
+        """Whether LongRoPE gives sequences of these two lengths different keys."""
+        return self.short_length is not None and bool(shorter <= self.short_length < longer)
+
     def reusable(self, row: int, tokens: Sequence[int] | np.ndarray) -> int:
         """The most of the start of `tokens` that a row holds, and can go back to."""
         shared = min(common_prefix(self.tokens[row], tokens), int(self.lengths[row]))
-        if self.rewinds or (shared == self.lengths[row] and self.is_whole(row)):
-            return shared
-        return max((x.length for x in self.snapshots[row] if x.length <= shared), default=0)
+        if not self.rewinds and not (shared == self.lengths[row] and self.is_whole(row)):
+            shared = max((x.length for x in self.snapshots[row] if x.length <= shared), default=0)
+        return 0 if self.changes_rope(shared, self.lengths[row]) else shared
 
     def trim(self, length: int) -> bool:
         """Keep only each row's first `length` tokens. Return False if the layers can't rewind."""
-        for row in range(len(self.tokens) if self.rewinds else 0):
+        rewinds = self.rewinds and not self.changes_rope(length, self.lengths.max())
+        for row in range(len(self.tokens) if rewinds else 0):
             self.take(row, self, row, min(length, int(self.lengths[row])))
-        return self.rewinds
+        return rewinds
 
     def rewind(self, row: int, length: int, snapshot: Snapshot) -> None:
         """Go back to `length` tokens, or if the layers can't, to the earlier `snapshot`."""

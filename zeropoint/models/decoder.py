@@ -12,6 +12,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.models.attention import Attention, ForwardContext
 from zeropoint.models.cache import Cache, State, set_dtype
+from zeropoint.models.rope import Rope
 from zeropoint.nn import Embedding, Module
 from zeropoint.nn.recompute import recomputed_layer
 
@@ -30,7 +31,11 @@ class Decoder(Module):
 
     `context` is the most tokens that a sequence may have, or None for no limit. With `recompute`,
     the backward pass runs each layer again, and so holds one layer's activations at a time.
+    With LongRoPE, all of a sequence gets other keys once it is longer than `short_length`.
     """
+
+    logit_cap: float | None = None  # for the output layer
+    unused_weights: tuple[str, ...] = ()  # how the names start of those that a file may also hold
 
     def __init__(
         self,
@@ -44,6 +49,8 @@ class Decoder(Module):
         self.norm = norm
         self.context = context
         self.recompute = False
+        ropes = (getattr(module, "rope", None) for _, module in self.named_modules())
+        self.short_length = next((x.short_length for x in ropes if isinstance(x, Rope)), None)
         self._identity = os.urandom(8)  # Its caches carry this, and so do copies of either.
 
     def embed(self, ids: np.ndarray, context: ForwardContext) -> Tensor:
@@ -64,6 +71,7 @@ class Decoder(Module):
         def run(ids: np.ndarray, count: np.ndarray) -> Tensor:
             self.check_length(count.max())
             context = ForwardContext.after(np.zeros_like(count), count, ids.shape[1])
+            context.last = count - 1
             layers = [partial(recomputed_layer, x) if self.recompute else x for x in self.layers]
             return self.hidden_states(ids, context, [(layer, None) for layer in layers])
 
@@ -74,7 +82,7 @@ class Decoder(Module):
         if dtype != "float32":
             for layer in layers:
                 set_dtype(layer, dtype)
-        return Cache(layers, batch_size, self._identity, dtype)
+        return Cache(layers, batch_size, self._identity, dtype, self.short_length)
 
     def check_cache(self, cache: Cache, batch_size: int) -> None:
         if not isinstance(cache, Cache) or cache.owner != self._identity:

@@ -1,10 +1,10 @@
-"""The layers that networks share, apart from attention: norms, MLPs and RoPE's frequencies."""
-
-import numpy as np
+"""The layers that networks share, apart from attention: norms, MLPs and the output layer."""
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base.settings import Settings
+from zeropoint.functional.gates import gated, soft_cap
+from zeropoint.functional.norms import offset_rms_norm
 from zeropoint.nn import Module
 from zeropoint.nn.initializers import Initializer
 from zeropoint.nn.linear import FusedLinear, Linear
@@ -14,18 +14,19 @@ MOST_LAYERS = 1024
 MOST_WIDTH = 1 << 20
 MOST_HEAD_WIDTH = 1 << 14
 
-_GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+GELU_TANH_NAMES = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_GELU_FORMS = dict.fromkeys(GELU_TANH_NAMES, "tanh") | {"gelu": "none"}
 
 
 class RMSNorm(Module):
-    """x / sqrt(mean(x^2) + eps) * weight."""
+    """x / sqrt(mean(x^2) + eps) * (offset + weight). Gemma 3 and Qwen3.5 have an offset of 1."""
 
-    def __init__(self, width: int, eps: float = 1e-6) -> None:
-        self.weight = self.add_weight("weight", (width,), "ones")
-        self.eps = eps
+    def __init__(self, width: int, eps: float = 1e-6, offset: float = 0.0) -> None:
+        self.weight = self.add_weight("weight", (width,), "zeros" if offset else "ones")
+        self.eps, self.offset = eps, offset
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight, self.eps)
+        return offset_rms_norm(x, self.weight, self.eps, self.offset)
 
 
 class LayerNorm(Module):
@@ -53,6 +54,18 @@ class GatedMlp(Module):
         return self.down_proj(F.swiglu(self._gate_and_up(x)))
 
 
+class GegluMlp(Module):
+    """down(gelu(gate(x)) * up(x))."""
+
+    def __init__(self, width: int, hidden: int, initializer: Initializer) -> None:
+        self.gate_proj = Linear(width, hidden, False, initializer)
+        self.up_proj = Linear(width, hidden, False, initializer)
+        self.down_proj = Linear(hidden, width, False, initializer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x), "gelu"))
+
+
 class GeluMlp(Module):
     """down(gelu(up(x)))."""
 
@@ -63,27 +76,24 @@ class GeluMlp(Module):
         return self.down_proj(F.gelu(self.up_proj(x), self.approximate))
 
 
+class OutputLayer(Linear):
+    """Hidden states to logits. With a `cap`, these are cap * tanh(logits / cap)."""
+
+    def __init__(
+        self,
+        width: int,
+        vocab_size: int,
+        cap: float | None,
+        initializer: "str | Initializer" = "normal",
+    ) -> None:
+        super().__init__(width, vocab_size, False, initializer)
+        self.cap = cap
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = super().forward(x)
+        return logits if self.cap is None else soft_cap(logits, self.cap)
+
+
 def gelu_form(config: Settings, key: str) -> str:
     """The `approximate` of the activation that a config names under `key`."""
     return _GELU_FORMS[config.choice(key, _GELU_FORMS)]
-
-
-def rope_frequencies(config: Settings, channels: int) -> np.ndarray:
-    """Radians a position, for each pair of `channels`. Reads the old and the new config layout."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling", None) else "rope_parameters")
-    rope.only(partial_rotary_factor=1)
-    theta = rope.number("rope_theta", config.number("rope_theta", 10000, least=1), least=1)
-    frequencies = theta ** -(np.arange(0, channels, 2) / channels)
-    type_key = "rope_type" if rope.get("rope_type", None) else "type"
-    kind = rope.choice(type_key, ("default", "linear", "llama3"), "default")
-    if kind == "default":
-        return frequencies
-    slowed = frequencies / rope.number("factor", least=1)
-    if kind == "linear":
-        return slowed
-    # Llama 3 slows only the pairs that turned few times over the length it was first trained on.
-    longest = config.integer("max_position_embeddings")
-    turns = frequencies * rope.integer("original_max_position_embeddings", longest) / (2 * np.pi)
-    few = rope.number("low_freq_factor")
-    many = rope.number("high_freq_factor", least=few + 1e-6)
-    return slowed + (frequencies - slowed) * np.clip((turns - few) / (many - few), 0, 1)

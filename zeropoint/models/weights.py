@@ -28,6 +28,7 @@ from zeropoint.kernels.formats import (
     dequantize,
     quantize,
 )
+from zeropoint.models.multimodal import text_weights
 from zeropoint.nn import Module, Parameter
 from zeropoint.nn.linear import fused_groups
 from zeropoint.nn.module import check_shapes
@@ -63,10 +64,11 @@ class WeightNames:
 
     def found(self, files: TensorReader) -> dict[str, str]:
         """The weights in `files`: from the name in full to the name as it is written there."""
-        bare = not any(name.startswith(self.prefix) for name in files.shapes)
+        names = text_weights(files.shapes)
+        bare = not any(name.startswith(self.prefix) for name in names)
         return {
-            self.prefix + name if bare and not name.startswith("lm_head.") else name: name
-            for name in files.shapes
+            self.prefix + name if bare and not name.startswith("lm_head.") else name: written
+            for name, written in names.items()
             if not name.endswith(self.ignored)
         }
 

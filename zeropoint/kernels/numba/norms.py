@@ -8,11 +8,16 @@ from zeropoint.kernels.numba.pool import launch
 
 
 def normalize(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, eps: float, centre: bool
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    eps: float,
+    centre: bool,
+    offset: float = 0.0,
 ) -> np.ndarray:
     result = np.empty(x.shape, float32)
-    offset = NOTHING if bias is None else bias
-    launch(_normalize, x.ravel(), weight, offset, eps, centre, result.ravel())
+    bias = NOTHING if bias is None else bias
+    launch(_normalize, x.ravel(), weight, bias, eps, centre, offset, result.ravel())
     return result
 
 
@@ -38,14 +43,20 @@ def _mean_and_scale(row: np.ndarray, eps: float, centre: bool) -> tuple[float32,
 
 @compiled
 def _normalize(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, centre: bool, out: np.ndarray
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    eps: float,
+    centre: bool,
+    offset: float,
+    out: np.ndarray,
 ) -> None:
     width = len(weight)
     for start in range(0, len(x), width):
         row, result = x[start : start + width], out[start : start + width]
         mean, scale = _mean_and_scale(row, eps, centre)
         for i in range(width):
-            result[i] = (row[i] - mean) * scale * weight[i]
+            result[i] = (row[i] - mean) * scale * (float32(offset) + weight[i])
         for i in range(len(bias)):
             result[i] += bias[i]
 

@@ -1,4 +1,4 @@
-"""Adding, slicing and joining arrays inside a recorded step. Outside one, NumPy does these."""
+"""Sums, products, slices and joins inside a recorded step. Outside one, NumPy does these."""
 
 import math
 
@@ -11,6 +11,12 @@ from zeropoint.kernels.numba.pool import launch
 def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     result = np.empty_like(a)
     launch(_add, a.ravel(), b.ravel(), result.ravel())
+    return result
+
+
+def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    result = np.empty_like(a)
+    launch(_multiply, a.ravel(), b.ravel(), result.ravel())
     return result
 
 
@@ -36,6 +42,16 @@ def _around(x: np.ndarray, axis: int) -> np.ndarray:
 def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = a[i] + b[i]
+
+
+@compiled
+def _multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    if len(b) == 1:
+        for i in range(len(out)):
+            out[i] = a[i] * b[0]
+    else:
+        for i in range(len(out)):
+            out[i] = a[i] * b[i]
 
 
 @compiled

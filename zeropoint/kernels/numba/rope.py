@@ -7,10 +7,20 @@ from zeropoint.kernels.numba.pool import launch
 
 
 def sinusoid(
-    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, dtype: np.dtype
+    positions: np.ndarray,
+    frequencies: np.ndarray,
+    is_sine: bool,
+    dtype: np.dtype,
+    magnitude: float = 1.0,
 ) -> np.ndarray:
     result = np.empty((*positions.shape, len(frequencies)), dtype)
-    launch(_sinusoid, positions.ravel(), frequencies, is_sine, as_rows(result))
+    launch(_sinusoid, positions.ravel(), frequencies, is_sine, magnitude, as_rows(result))
+    return result
+
+
+def by_length(short: np.ndarray, long: np.ndarray, last: np.ndarray, limit: int) -> np.ndarray:
+    result = np.empty_like(short)
+    launch(_by_length, as_rows(short), as_rows(long), last.ravel(), limit, as_rows(result))
     return result
 
 
@@ -23,12 +33,21 @@ def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, heads: int) -> np.ndar
 
 @compiled
 def _sinusoid(
-    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, out: np.ndarray
+    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, magnitude: float, out: np.ndarray
 ) -> None:
     for token in range(len(positions)):
         for i in range(len(frequencies)):
             angle = positions[token] * frequencies[i]
-            out[token, i] = np.sin(angle) if is_sine else np.cos(angle)
+            out[token, i] = magnitude * (np.sin(angle) if is_sine else np.cos(angle))
+
+
+@compiled
+def _by_length(
+    short: np.ndarray, long: np.ndarray, last: np.ndarray, limit: int, out: np.ndarray
+) -> None:
+    for token in range(len(out)):
+        for i in range(out.shape[1]):
+            out[token, i] = short[token, i] if last[token] < limit else long[token, i]
 
 
 @compiled

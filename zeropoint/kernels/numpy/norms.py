@@ -9,11 +9,16 @@ from zeropoint.kernels.replay import recordable
 @recordable()
 @dispatched
 def normalize(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, eps: float, centre: bool
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    eps: float,
+    centre: bool,
+    offset: float = 0.0,
 ) -> np.ndarray:
-    """c / sqrt(mean(c^2) + eps) * weight + bias, where c is x, less its mean if `centre`."""
+    """c / sqrt(mean(c^2) + eps) * (offset + weight) + bias. c is x, less its mean if `centre`."""
     result, _ = _standardize(x, eps, centre)
-    result *= weight
+    result *= offset + weight if offset else weight
     if bias is not None:
         result += bias
     return result

@@ -8,11 +8,21 @@ from zeropoint.kernels.replay import recordable
 
 @recordable(lambda positions, frequencies, *_: (*positions.shape, len(frequencies)))
 def sinusoid(
-    positions: np.ndarray, frequencies: np.ndarray, is_sine: bool, dtype: np.dtype
+    positions: np.ndarray,
+    frequencies: np.ndarray,
+    is_sine: bool,
+    dtype: np.dtype,
+    magnitude: float = 1.0,
 ) -> np.ndarray:
-    """The sine or cosine of each position times each frequency: (batch, time, pairs)."""
+    """`magnitude` * the sine or cosine of each position * each frequency: (batch, time, pairs)."""
     angles = positions[..., None] * frequencies  # float64, to stay exact far into a text
-    return (np.sin if is_sine else np.cos)(angles).astype(dtype)
+    return (magnitude * (np.sin if is_sine else np.cos)(angles)).astype(dtype)
+
+
+@recordable()
+def by_length(short: np.ndarray, long: np.ndarray, last: np.ndarray, limit: int) -> np.ndarray:
+    """Of two tables, `short` for the tokens whose sequence's `last` position is below `limit`."""
+    return np.where(last[..., None] < limit, short, long)
 
 
 @recordable()

@@ -32,11 +32,9 @@ def sliding_window(config: Settings, index: int) -> int | None:
     is_null = window is None and "sliding_window" in config.values  # An absent one is 4,096.
     is_on = config.flag("use_sliding_window") and not is_null
     first = config.integer("max_window_layers", first, least=0) if is_on else MOST_LAYERS
-    allowed = ["full_attention", "sliding_attention"][: 1 + is_on]
-    kinds = config.get("layer_types", [allowed[i >= first] for i in range(index + 1)])
-    if not isinstance(kinds, list) or index >= len(kinds) or kinds[index] not in allowed:
-        config.refuse("layer_types", f"it must give each layer one of {', '.join(allowed)}")
-    return None if kinds[index] == "full_attention" else config.integer("sliding_window", 4096)
+    allowed = llama.ATTENTION_TYPES[: 1 + is_on]
+    kind = llama.for_layer(config, "layer_types", index, allowed, allowed[index >= first])
+    return None if kind == "full_attention" else config.integer("sliding_window", 4096)
 
 
 ARCHITECTURE = Architecture(

@@ -15,7 +15,7 @@ from zeropoint.models.architectures import Architecture, llama
 from zeropoint.models.attention import Attention, ForwardContext, Mixer
 from zeropoint.models.cache import State
 from zeropoint.models.decoder import Decoder, DecoderBlock
-from zeropoint.models.layers import rope_frequencies
+from zeropoint.models.rope import Rope, rope_frequencies
 from zeropoint.models.slots import Shifted, Slots, Window, budget_floor, rescale_budgets
 from zeropoint.nn.parameter import deferring
 
@@ -44,7 +44,7 @@ class Block(DecoderBlock):
             _mixer(parts, index),
             biases=(config.flag("qkv_bias") or bias, bias),
             head_norms=config.flag("head_norms"),
-            rope=_frequencies(config, parts.head_dim),
+            rope=Rope(_frequencies(config, parts.head_dim)),
         )
         self.post_attention_layernorm = parts.norm()
         self.mlp = parts.mlp()

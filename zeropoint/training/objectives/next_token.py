@@ -49,7 +49,8 @@ def next_token_loss(
     targets = np.full(ids.shape, IGNORED)
     targets[rows[:-1][has_next], columns[:-1][has_next]] = following
     with using_threads():
-        return F.linear_cross_entropy(network.model(ids, mask), head, targets)
+        hidden = network.model(ids, mask)
+        return F.linear_cross_entropy(hidden, head, targets, network.model.logit_cap)
 
 
 class NextToken(TrainingObjective[CausalLM]):
