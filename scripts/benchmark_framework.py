@@ -1,6 +1,6 @@
-"""Time a training step beside PyTorch eager, for an MLP, a GRU and a convolutional network.
+"""Time a training step beside PyTorch eager, for an MLP, recurrent networks and a convolutional one.
 
-    python scripts/benchmark_framework.py [--rounds 5] [--models mlp gru cnn]
+    python scripts/benchmark_framework.py [--rounds 5] [--models mlp gru lstm bilstm cnn]
 
 Both sides train the same network with Adam on shuffled batches, on all cores. Ours is the whole of
 `fit`, with its checks; PyTorch's is a bare loop, in its usual form and with its faster options.
@@ -19,7 +19,7 @@ from zeropoint import Sequential, nn
 from zeropoint.base.threads import thread_count
 from zeropoint.kernels.dispatch import backend
 
-CLASSES = 10
+CLASSES, WORDS = 10, 5000
 
 
 class TorchGru(torch.nn.Module):
@@ -31,6 +31,30 @@ class TorchGru(torch.nn.Module):
         return self.head(self.gru(x)[1][0])
 
 
+class TorchLstm(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = torch.nn.LSTM(32, 128, batch_first=True)
+        self.head = torch.nn.Linear(128, CLASSES)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(x)[1][0][0])
+
+
+class TorchBiLstm(torch.nn.Module):
+    """Padding is left out by packing, as a mask leaves it out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(WORDS, 64), torch.nn.Linear(128, CLASSES)
+        self.lstm = torch.nn.LSTM(64, 64, batch_first=True, bidirectional=True)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        vectors, lengths = self.embedding(ids), (ids != 0).sum(1)
+        packed = torch.nn.utils.rnn.pack_padded_sequence(vectors, lengths, True, False)
+        return self.head(torch.cat(tuple(self.lstm(packed)[1][0]), 1))
+
+
 def mlp() -> tuple[list[nn.Module], torch.nn.Module]:
     t = torch.nn
     ours = [nn.Dense(256, "relu"), nn.Dense(128, "relu"), nn.Dense(CLASSES)]
@@ -40,6 +64,15 @@ def mlp() -> tuple[list[nn.Module], torch.nn.Module]:
 
 def gru() -> tuple[list[nn.Module], torch.nn.Module]:
     return [nn.GRU(128), nn.Dense(CLASSES)], TorchGru()
+
+
+def lstm() -> tuple[list[nn.Module], torch.nn.Module]:
+    return [nn.LSTM(128), nn.Dense(CLASSES)], TorchLstm()
+
+
+def bilstm() -> tuple[list[nn.Module], torch.nn.Module]:
+    ours = [nn.Embedding(WORDS, 64, mask_zero=True), nn.Bidirectional(nn.LSTM(64))]
+    return [*ours, nn.Dense(CLASSES)], TorchBiLstm()
 
 
 def cnn() -> tuple[list[nn.Module], torch.nn.Module]:
@@ -57,6 +90,8 @@ def cnn() -> tuple[list[nn.Module], torch.nn.Module]:
 CASES = {
     "mlp": (mlp, (784,), 128, 200),
     "gru": (gru, (50, 32), 64, 30),
+    "lstm": (lstm, (50, 32), 64, 30),
+    "bilstm": (bilstm, (50,), 64, 20),
     "cnn": (cnn, (28, 28, 1), 128, 20),
 }
 
@@ -91,6 +126,8 @@ def measure(name: str, rounds: int) -> list[float]:
     make, shape, batch, steps = CASES[name]
     rng = np.random.default_rng(0)
     x = rng.standard_normal((batch * steps, *shape), np.float32)
+    if name == "bilstm":  # Ids, of texts that have from 1 to 50 words.
+        x = rng.integers(1, WORDS, x.shape) * (np.arange(50) <= rng.integers(50, size=(len(x), 1)))
     y = rng.integers(CLASSES, size=len(x))
     epochs = [our_epoch(make()[0], x, y, batch)]
     epochs += [torch_epoch(make()[1], x, y, batch, tuned) for tuned in (False, True)]

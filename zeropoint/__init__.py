@@ -8,14 +8,14 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.version import __version__
 
 if TYPE_CHECKING:
-    from zeropoint import audit, functional, nn, optim
+    from zeropoint import audit, functional, keras, nn, optim
     from zeropoint.api.bert import Bert
     from zeropoint.api.ddpm import DDPM
     from zeropoint.api.language_model import ZeroPoint
     from zeropoint.autograd import Tensor, check_gradients, no_grad
     from zeropoint.autograd.value import Value
+    from zeropoint.keras.callbacks import EarlyStopping
     from zeropoint.keras.data import Dataloader, pad_sequences
-    from zeropoint.keras.fit import EarlyStopping
     from zeropoint.keras.model import Model, Sequential
     from zeropoint.text.new_tokenizer import train_tokenizer
     from zeropoint.training.callbacks import Checkpoint
@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from zeropoint.training.saving import load_optimizer
 
 # These load on first use, so that a program waits only for what it needs.
-_PACKAGES = ("audit", "functional", "nn", "optim")
+_PACKAGES = ("audit", "functional", "keras", "nn", "optim")
 _HOMES = {
     "Bert": "api.bert",
     "Callback": "training.loop",
     "Checkpoint": "training.callbacks",
     "DDPM": "api.ddpm",
     "Dataloader": "keras.data",
-    "EarlyStopping": "keras.fit",
+    "EarlyStopping": "keras.callbacks",
     "Model": "keras.model",
     "Sequential": "keras.model",
     "Tensor": "autograd",
@@ -60,6 +60,7 @@ __all__ = [
     "audit",
     "check_gradients",
     "functional",
+    "keras",
     "load_optimizer",
     "nn",
     "no_grad",

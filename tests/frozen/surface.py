@@ -16,6 +16,7 @@ from zeropoint import nn
 from zeropoint.cli.commands import zeropoint as group
 from zeropoint.inference.sampling import Keywords
 from zeropoint.models.architectures import model_types
+from zeropoint.nn.keywords import SPELLINGS
 from zeropoint.nn.layers import ACTIVATIONS
 from zeropoint.training.config import TrainConfig
 
@@ -44,6 +45,7 @@ def _of_module(module):
     for name in module.__all__:
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if isinstance(value, ModuleType):
+            yield from [f"{path} is {value.__name__}"] * (path != value.__name__)
             yield from _of_module(value)
         elif inspect.isclass(value):
             yield from _of_class(path, value)
@@ -99,6 +101,7 @@ def _of_choices():
         "initializer": nn.initializers.BY_NAME,
         "loss": nn.losses.BY_NAME,
         "metric": nn.metrics.BY_NAME,
+        "spelling": SPELLINGS,
         "model_type": model_types(),
         "keyword of generate": Keywords.__optional_keys__,
         "keyword of finetune": [field.name for field in dataclasses.fields(TrainConfig)],

@@ -193,7 +193,7 @@ def test_bad_data_is_refused_before_any_step(arguments, message):
         (lambda model: model.evaluate(X, Y), "Call compile first"),
         (lambda model: model.compile("mse_"), "No loss is named 'mse_'"),
         (lambda model: model.compile("mse", "adma"), "No optimizer is named 'adma'"),
-        (lambda model: model.compile("mse", metrics=["acc"]), "No metric is named 'acc'"),
+        (lambda model: model.compile("mse", metrics=["ac"]), "No metric is named 'ac'"),
         (lambda model: model.compile("mse", compiled(WAYS[1]).updater), "another model"),
         (lambda model: (model.compile("mse"), model.fit(X, Y)), r"\(50, 3\).*got \(50,\)"),
     ],

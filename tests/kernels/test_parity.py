@@ -213,6 +213,8 @@ CASES = {
     ),
     "gru_step": [(*5 * normal(2, 3, 57), normal(3, 19), normal(4, 3, 19), normal(3, 19))],
     "gru_step_backward": [(*normal(2, 3, 19), normal(4, 3, 19), *normal(2, 3, 57))],
+    "lstm_step": [(*5 * normal(2, 3, 76), normal(3, 38), normal(5, 3, 19), normal(3, 38))],
+    "lstm_step_backward": [(*normal(2, 3, 38), normal(5, 3, 19), normal(3, 76))],
     "sum_of_squares": [(1e30 * normal(5, 7).T,)],
 }
 

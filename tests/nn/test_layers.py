@@ -47,6 +47,25 @@ def gru(t, w, x, state=None):
     return t.func.functional_call(t.nn.GRU(4, 3, batch_first=True), weights, arguments)[0]
 
 
+def lstm(t, w, x, *state, **options):
+    weights = {}
+    for prefix, end in ("", ""), ("forward_layer.", ""), ("backward_layer.", "_reverse"):
+        if f"{prefix}weight" in w:
+            bias = w[f"{prefix}projection.bias"]
+            weights[f"weight_ih_l0{end}"] = w[f"{prefix}projection.weight"]
+            weights[f"weight_hh_l0{end}"] = w[f"{prefix}weight"]
+            weights[f"bias_ih_l0{end}"], weights[f"bias_hh_l0{end}"] = bias, 0 * bias
+    arguments = (x, tuple(part[None] for part in state) or None)
+    peer = t.nn.LSTM(4, 3, batch_first=True, **options)
+    return t.func.functional_call(peer, weights, arguments)[0]
+
+
+def padded_lstm(t, w, x):
+    rnn = t.nn.utils.rnn
+    packed = rnn.pack_padded_sequence(x, PADDING.sum(axis=1), True, enforce_sorted=False)
+    return rnn.pad_packed_sequence(lstm(t, w, packed, bidirectional=True), True)[0]
+
+
 def attention(mask=None, **options):
     def peer(t, w, x, memory=None):
         memory = x if memory is None else memory
@@ -107,6 +126,46 @@ CASES = {
     ),
     "gru": Case(lambda: nn.GRU(3), [SEQUENCE], lambda *a: gru(*a)[:, -1]),
     "gru sequences": Case(lambda: nn.GRU(3, return_sequences=True), [SEQUENCE, (2, 3)], gru),
+    "gru dropout": Case(lambda: nn.GRU(3, dropout=0.3, recurrent_dropout=0.5), [SEQUENCE]),
+    "lstm": Case(lambda: nn.LSTM(3), [SEQUENCE], lambda *a: lstm(*a)[:, -1]),
+    "lstm sequences": Case(
+        lambda: nn.LSTM(3, return_sequences=True),
+        [SEQUENCE, (2, 3), (2, 3)],
+        lstm,
+        lambda layer, x, *state: layer(x, initial_state=list(state)),
+    ),
+    "lstm both ways padded": Case(
+        lambda: nn.Bidirectional(nn.LSTM(3, return_sequences=True)),
+        [SEQUENCE],
+        padded_lstm,
+        lambda layer, x: layer(x, mask=PADDING),
+    ),
+    "lstm cell state padded": Case(
+        lambda: nn.LSTM(3, return_state=True, recurrent_dropout=0.3),
+        [SEQUENCE, (2, 3), (2, 3)],
+        call=lambda layer, x, *state: layer(x, state, PADDING)[2],
+    ),
+    "lstm both ways": Case(lambda: nn.Bidirectional(nn.LSTM(3), "sum"), [SEQUENCE]),
+    "conv1d": Case(
+        lambda: nn.Conv1D(3, 2),
+        [SEQUENCE],
+        channels_first(lambda f, w, x: f.conv1d(x, w["weight"].permute(2, 1, 0), w["bias"])),
+    ),
+    "conv transposed": Case(
+        lambda: nn.Conv2DTranspose(3, 3, 2),
+        [IMAGE],
+        channels_first(
+            lambda f, w, x: f.conv_transpose2d(x, w["weight"].permute(3, 2, 0, 1), w["bias"], 2)
+        ),
+    ),
+    "max pool 1d": Case(nn.MaxPooling1D, [SEQUENCE]),
+    "average pool 1d": Case(lambda: nn.AveragePooling1D(2, 1, "same"), [SEQUENCE]),
+    "global max 1d": Case(nn.GlobalMaxPooling1D, [SEQUENCE], lambda t, w, x: x.amax(1)),
+    "global mean 1d": Case(nn.GlobalAveragePooling1D, [SEQUENCE], lambda t, w, x: x.mean(1)),
+    "global max": Case(nn.GlobalMaxPooling2D, [IMAGE], lambda t, w, x: x.amax((1, 2))),
+    "global mean": Case(nn.GlobalAveragePooling2D, [IMAGE], lambda t, w, x: x.mean((1, 2))),
+    "reshape": Case(lambda: nn.Reshape((-1, 2)), [SEQUENCE], lambda t, w, x: x.reshape(2, 6, 2)),
+    "rescaling": Case(lambda: nn.Rescaling(0.5, -1), [ROWS], lambda t, w, x: x / 2 - 1),
     "attention": Case(lambda: nn.MultiHeadAttention(2, 3), [SEQUENCE], attention()),
     "attention across": Case(
         lambda: nn.MultiHeadAttention(2, 3), [SEQUENCE, (2, 5, 2)], attention()
@@ -222,7 +281,8 @@ def trained(layer):
 def test_the_table_has_every_layer():
     kinds = [getattr(nn, name) for name in nn.__all__]
     layers = {kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Layer)}
-    assert layers == {type(case.make()) for case in CASES.values()}
+    tested_in_keras = {nn.TextVectorization}  # It has no gradient.
+    assert layers - tested_in_keras == {type(case.make()) for case in CASES.values()}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -272,7 +332,7 @@ def test_agrees_with_pytorch(name):
         np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-9, strict=True)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n not in ("embedding", "attention padded")])
+@pytest.mark.parametrize("name", [n for n in CASES if n != "embedding" and "padded" not in n])
 def test_survives_a_save_and_a_pickle_in_a_graph(name, tmp_path):
     _, inputs, call = prepared(name, np.float32)
     symbols = [nn.Input(x.shape[1:]) for x in inputs]

@@ -70,6 +70,15 @@ def test_gradients_match_finite_differences(name):
     assert losses.get(loss)(activation(Tensor(np.float32(SCORES))), target).dtype == np.float32
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_weight_multiplies_its_examples_loss(name):
+    loss, activation, target, _ = CASES[name]
+    loss, pred, weights = losses.get(loss), activation(Tensor(SCORES)), np.array([0, 3, 0, 0, 0])
+    rows = np.count_nonzero(CLASSES != -100) if target is CLASSES else 5
+    expected = 3 * loss(activation(Tensor(SCORES[1:2])), target[1:2]).item() / rows
+    assert loss._weighted(pred, target, weights).item() == pytest.approx(expected)
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_pytorch(name):
@@ -151,6 +160,9 @@ LABELS = [1, 1, 0, 2]
         (metrics.SparseTopKCategoricalAccuracy(2), RANKED, LABELS, 0.75),
         (metrics.SparseTopKCategoricalAccuracy(1), np.zeros((4, 3)), LABELS, 0.25),
         ("cosine_similarity", [[3, 4], [0, 0]], [[4, 3], [1, 0]], 0.48),
+        ("precision", [0.9, 0.4, 0.6, 0.7], [1, 1, 0, 0], 1 / 3),
+        (metrics.Recall(class_id=1), RANKED, np.eye(3)[LABELS], 0.5),
+        (metrics.AUC(from_logits=True), [2, -1, 0, -3], [1, 1, 0, 0], 0.75),
         ("mae", [1, 2], [2, 5], 2),
     ],
 )

@@ -36,8 +36,9 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
     adds to `.grad` of each tensor that was made with `requires_grad=True`.
     """
 
-    __slots__ = ("_node", "data", "grad", "requires_grad")
+    __slots__ = ("_mask", "_node", "data", "grad", "requires_grad")
     __hash__ = object.__hash__
+    _mask: np.ndarray | None  # set only by the layers that pass one on (nn/masks.py)
 
     def __init__(self, data: TensorLike, requires_grad: bool = False) -> None:
         keeps_dtype = isinstance(data, np.ndarray | np.generic | Tensor) and data.dtype.kind == "f"

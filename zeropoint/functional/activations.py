@@ -28,6 +28,13 @@ class Probabilities(Tensor):
         return Probabilities(result, self.logits.reshape(*shape), self.is_softmax)
 
 
+def masked_rows(x: Tensor, mask: np.ndarray) -> Tensor:
+    """x[mask], for a mask over the leading axes. Probabilities keep their logits."""
+    if isinstance(x, Probabilities):
+        return Probabilities(x[mask], x.logits[mask], x.is_softmax)
+    return x[mask]
+
+
 def relu(x: TensorLike) -> Tensor:
     """max(x, 0)."""
     x = as_tensor(x)

@@ -43,6 +43,34 @@ def conv2d(
     return record(kernels.convolve(padded, kernel, offset, steps), (x, weight, bias), backward)
 
 
+def conv2d_transpose(
+    x: Tensor, weight: Tensor, bias: Tensor | None, strides: Pair, padding: str
+) -> Tensor:
+    """The transpose of `conv2d`, for a weight of shape (height, width, filters, channels).
+
+    With "same" padding, it multiplies the size by the stride.
+    """
+    kernel, window = weight.data, weight.shape[:2]
+    if x.shape[3:] != kernel.shape[3:]:
+        raise shape_error("conv2d_transpose", x=x, weight=weight)
+    values = x.data.astype(np.result_type(x.data, kernel), copy=False)
+    sizes = [
+        size * stride + max(extent - stride, 0) * (padding == "valid")
+        for size, extent, stride in zip(x.shape[1:3], window, strides, strict=True)
+    ]
+    blank = np.zeros((len(x), *sizes, kernel.shape[2]), values.dtype)
+    image, inside = _pad(blank, window, strides, padding, 0)
+    kernels.add_transposed(image, values, kernel, strides)
+
+    def backward(gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        padded, _ = _pad(gradient, window, strides, padding, 0)
+        _, grad_kernel, _ = kernels.convolve_backward(values, padded, kernel, strides, False)
+        return kernels.convolve(padded, kernel, None, strides), grad_kernel
+
+    result = record(image[inside], (x, weight), backward)
+    return result if bias is None else result + bias
+
+
 def max_pool2d(
     x: TensorLike, size: Size = 2, strides: Size | None = None, padding: str = "valid"
 ) -> Tensor:

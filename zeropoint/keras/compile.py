@@ -13,9 +13,12 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
+from zeropoint.functional.activations import masked_rows
 from zeropoint.functional.losses import IGNORED
 from zeropoint.keras.data import Batch, Dataloader, first_rows, row_count, take_rows
 from zeropoint.nn import Module, losses, metrics
+from zeropoint.nn.layers import penalties
+from zeropoint.nn.masks import mask_of
 from zeropoint.nn.module import watching
 from zeropoint.nn.symbols import common_shape, trial
 from zeropoint.nn.trees import is_array, leaves
@@ -25,6 +28,8 @@ from zeropoint.training.workers import LossOutput
 # no longer fits the CPU's cache.
 SMALLEST_MICRO_BATCH = 1 << 17
 LARGEST_MICRO_BATCH = 1 << 21
+
+_NEXT_TO_NOTHING = 1e-9  # the weight of a batch that is all padding, which is divided by
 
 Forward = Callable[[Any], dict[str, Tensor]]  # from `x` to a model's outputs, by name
 
@@ -46,6 +51,41 @@ class CompileConfig(NamedTuple):
             checks.number("A loss weight", weight)
 
 
+class ClassWeights:
+    """The `class_weight` of `fit`. A class that it doesn't name has weight 1."""
+
+    def __init__(self, given: Any) -> None:
+        checks.instance("class_weight", given, Mapping, "a dict such as {0: 1.0, 1: 5.0}")
+        self.weights = {
+            checks.integer("A class in class_weight", _whole(label), least=0): checks.number(
+                f"class_weight[{label}]", weight
+            )
+            for label, weight in given.items()
+        }
+
+    def check(self, classes: int) -> None:
+        """Raise if a class is not among the model's."""
+        if (last := max(self.weights, default=0)) >= classes:
+            raise ZeroPointError(
+                f"class_weight names class {last}, and the model's are 0 to {classes - 1}."
+            )
+
+    def of(self, target: np.ndarray, is_sparse: bool) -> np.ndarray:
+        """The weight of each label: a class number, a one-hot row, or a 0 or a 1."""
+        if not is_sparse and target.ndim > 1:
+            if target.shape[-1] > 1 and (np.abs(target.sum(axis=-1) - 1) > 1e-2).any():
+                raise ZeroPointError("class_weight needs one class for each label, as in one-hot.")
+            target = target.argmax(axis=-1) if target.shape[-1] > 1 else target[..., 0]
+        classes, places = np.unique(np.round(target.astype(float)), return_inverse=True)
+        return np.float32([self.weights.get(int(label), 1) for label in classes])[places]
+
+
+def _whole(label: Any) -> Any:
+    """Classes that come from np.unique have the dtype of the labels, which may be any."""
+    is_number = isinstance(label, float | bool | np.floating | np.bool_)
+    return int(label) if is_number and float(label).is_integer() else label
+
+
 class Head(NamedTuple):
     """An output that has a loss. `metrics` are by their key in the history."""
 
@@ -56,13 +96,24 @@ class Head(NamedTuple):
 
 
 class CompiledLoss:
-    """The losses and metrics of a batch. Making one checks all the labels in `data`."""
+    """The losses and metrics of a batch. Making one checks all the labels in `data`.
 
-    def __init__(self, model: Module, forward: Forward, config: CompileConfig, data: Batch) -> None:
+    Weights and penalties count in the loss alone. Masked steps count in neither.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        forward: Forward,
+        config: CompileConfig,
+        data: Batch,
+        class_weight: ClassWeights | None = None,
+    ) -> None:
         if data[1] is None:
             raise ZeroPointError("There are no labels. Pass y, or data that gives (x, y) pairs.")
-        self.forward, shapes = forward, _output_shapes(model, forward, data)
-        self.names = list(shapes)
+        shapes, self._masked = _output_shapes(model, forward, data)
+        self.forward, self.names, self.class_weight = forward, list(shapes), class_weight
+        self._parts = [part for _, part in model.named_modules()]
         chosen = _by_output(config.loss, self.names, "loss")
         weights = _by_output(config.loss_weights, self.names, "loss_weights")
         asked = config.metrics if isinstance(config.metrics, dict) else leaves(config.metrics)
@@ -76,29 +127,61 @@ class CompiledLoss:
             raise ZeroPointError("compile needs a loss for at least one output.")
         for head, target in zip(self.heads, self._targets(data[1]), strict=True):
             self._check(head, target, shapes[head.name], leaves(asked.get(head.name, [])))
+        if class_weight is not None:
+            self._check_class_weight(class_weight, data, shapes[self.heads[0].name])
 
     @property
     def per_example(self) -> bool:
         """Whether micro-batches can be scored apart, with the same result."""
         parts = [part for head in self.heads for part in (head.loss, *head.metrics.values())]
-        return all(part.per_example for part in parts)
+        # Each masked output is a mean over its own number of steps, and a batch has one weight.
+        is_uneven = len(self.heads) > 1 and any(head.name in self._masked for head in self.heads)
+        return not is_uneven and all(part.per_example for part in parts)
 
     def __call__(self, batch: Batch) -> LossOutput:
         outputs = self.forward(batch[0])
-        rows = weight = row_count(batch)
-        terms, results = [], {}
-        for head, labels in zip(self.heads, self._targets(batch[1]), strict=True):
+        rows = row_count(batch)
+        weight: float = rows
+        terms, results = penalties(self._parts), dict[str, Any]()
+        given = zip(self.heads, self._targets(batch[1]), self._sample_weights(batch), strict=True)
+        for head, labels, weights in given:
             pred = outputs[head.name]
             target = _aligned(head.loss, labels, pred.shape)
-            loss = head.loss(pred, target)
+            if self.class_weight is not None:
+                weights = self.class_weight.of(target, head.loss._sparse)
+            if (mask := mask_of(pred)) is not None:
+                pred, target, weights = _real_steps(head.loss, mask, pred, target, weights)
+            if len(self.heads) == 1:
+                count = np.count_nonzero(target != IGNORED) if head.loss._sparse else len(target)
+                weight = int(count) or _NEXT_TO_NOTHING
+            if not len(target):
+                loss = pred.sum()
+            elif weights is None:
+                loss = head.loss(pred, target)
+            else:
+                loss = head.loss._weighted(pred, target, weights)
             terms.append(loss if head.weight == 1 else loss * head.weight)
             if len(self.heads) > 1:
-                results[f"{head.name}_loss"] = loss.item()
-            elif head.loss._sparse:
-                weight = int(np.count_nonzero(target != IGNORED))
-            results |= {key: metric(pred.data, target) for key, metric in head.metrics.items()}
-        sums = {key: value * weight for key, value in results.items()}
-        return LossOutput(functools.reduce(operator.add, terms) * weight, weight, sums, rows)
+                results[f"{head.name}_loss"] = loss.item() * weight
+            for key, metric in head.metrics.items():
+                results[key] = metric._total(pred.data, target, weight) if len(target) else 0.0
+        return LossOutput(functools.reduce(operator.add, terms) * weight, weight, results, rows)
+
+    def _sample_weights(self, batch: Batch) -> list[np.ndarray | None]:
+        """Those for each head."""
+        scored = [head.name for head in self.heads]
+        by_name = _by_output(batch[2], scored, "sample_weight") if len(batch) > 2 else {}
+        return [by_name.get(name) for name in scored]
+
+    def _check_class_weight(self, given: ClassWeights, data: Batch, shape: tuple[int, ...]) -> None:
+        if len(self.heads) > 1 or len(data) > 2:
+            raise ZeroPointError(
+                "class_weight needs a model with one loss, and no sample_weight. Put the classes' "
+                "weights into sample_weight."
+            )
+        given.check(max(shape[-1], 2) if len(shape) > 1 else 2)
+        loss = self.heads[0].loss
+        given.of(_aligned(loss, self._targets(data[1])[0], shape), loss._sparse)
 
     def _targets(self, y: Any) -> list[np.ndarray]:
         scored = [head.name for head in self.heads]
@@ -121,7 +204,7 @@ class CompiledLoss:
             for given in asked:
                 metric = metrics.get(given)
                 key = given if isinstance(given, str) else metric.name
-                if key == given == "accuracy":
+                if isinstance(given, str) and given in ("accuracy", "acc"):
                     metric = metrics.accuracy_for(head.loss, shape, target.shape)
                 metric._checked(target, shape)
                 key = f"{head.name}_{key}" if len(self.heads) > 1 else key
@@ -152,10 +235,11 @@ class DataAdapter:
         loader: Dataloader,
         seed: int | None = None,
         ranks: int = 1,
+        class_weight: ClassWeights | None = None,
     ) -> None:
         self.loader, self.seed, self._ranks = loader, seed, ranks
         data = first_rows(loader)
-        self.loss = CompiledLoss(model, forward, config, data)
+        self.loss = CompiledLoss(model, forward, config, data, class_weight)
         parts = [part for _, part in model.named_modules()]
         self.can_split = self.loss.per_example and all(part.per_example for part in parts)
         self._row_size = _activations_per_row(model, data) if self.can_split else 0
@@ -195,8 +279,10 @@ def _activations_per_row(model: Module, data: Batch) -> int:
     return sum(sizes) // 2
 
 
-def _output_shapes(model: Module, forward: Forward, data: Batch) -> dict[str, tuple[int, ...]]:
-    """The shape that each output would have for all of `data`."""
+def _output_shapes(
+    model: Module, forward: Forward, data: Batch
+) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    """The shape that each output would have for all of `data`, and the names of those masked."""
     with trial(model):
         two, three = (forward(take_rows(data, np.zeros(n, int))[0]) for n in (2, 3))
     for name, output in two.items():
@@ -206,7 +292,22 @@ def _output_shapes(model: Module, forward: Forward, data: Batch) -> dict[str, tu
                 "with a row for each example."
             )
     shapes = {name: common_shape(two[name], three[name]) for name in two}
-    return {name: tuple(n or row_count(data) for n in shape) for name, shape in shapes.items()}
+    whole = {name: tuple(n or row_count(data) for n in shape) for name, shape in shapes.items()}
+    return whole, [name for name in two if mask_of(two[name]) is not None]
+
+
+def _real_steps(
+    loss: losses.Loss, mask: np.ndarray, pred: Tensor, target: np.ndarray, weights: Any
+) -> tuple[Tensor, np.ndarray, np.ndarray | None]:
+    """The predictions, labels and weights of the steps that count, with one row for each."""
+    for what, shape in ("labels", target.shape[: mask.ndim]), ("sample_weight", np.shape(weights)):
+        if shape != mask.shape[: len(shape)] or (what == "labels" and shape != mask.shape):
+            raise ZeroPointError(f"An output with a mask of shape {mask.shape} has {what} {shape}.")
+    if loss._sparse and target.shape == mask.shape:
+        mask = mask & (target != IGNORED)
+    if weights is not None:
+        weights = np.broadcast_to(weights.T, mask.T.shape).T[mask]
+    return masked_rows(pred, mask), target[mask], weights
 
 
 def _aligned(loss: losses.Loss, labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

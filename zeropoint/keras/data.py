@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +14,12 @@ from numpy.typing import DTypeLike
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.nn.symbols import as_texts, holds_text
 from zeropoint.nn.trees import is_array, leaves, map_tree, named_leaves
 from zeropoint.training.batches import RowBatches
 
-Batch = tuple[Any, Any]  # x and y, each an array or a tree of them. y is None if absent.
+# x and y, each an array or a tree of them, and then any sample weights. y is None if absent.
+Batch = tuple[Any, ...]
 
 _BUFFER = 10_000  # the items of a stream that are shuffled among one another
 
@@ -65,27 +68,40 @@ class Dataloader:
         """The `(x, y)` batches of the next epoch, or if there is no y, the x alone."""
         self._epochs_given += 1
         batches = self._epoch(self._epochs_given - 1, 0, 0 if self.shuffle else None)
-        return (x if y is None else (x, y) for x, y in batches)
+        return (batch[0] if batch[1] is None else batch for batch in batches)
 
     def split(self, fraction: float) -> tuple[Dataloader, Dataloader]:
         """Loaders for training and for validation, which gets `fraction` of the examples.
 
         They are picked from all over the data, and are the same every time.
         """
-        if not 0 < fraction < 1:
-            raise ZeroPointError(f"The share to validate on must be between 0 and 1: {fraction}.")
-        training, validation = copy.copy(self), copy.copy(self)
-        validation.shuffle = False
+        training, validation = self._two_copies(fraction)
         if self._arrays is None:
             training._open = lambda: _share(self._open(), fraction, held_out=False)
             validation._open = lambda: _share(self._open(), fraction, held_out=True)
             return training, validation
         order = np.random.default_rng(0).permutation(row_count(self._arrays))
-        held_out = round(fraction * len(order))
-        if not 0 < held_out < len(order):
-            raise ZeroPointError(f"{len(order)} examples are too few to hold out {fraction}.")
+        held_out = _part_of(len(order), round(fraction * len(order)), fraction)
         training._arrays = take_rows(self._arrays, np.sort(order[held_out:]))
         validation._arrays = take_rows(self._arrays, np.sort(order[:held_out]))
+        return training, validation
+
+    def _split_off_end(self, fraction: float) -> tuple[Dataloader, Dataloader]:
+        """As `split`, but validation gets the last rows, as in Keras."""
+        training, validation = self._two_copies(fraction)
+        if self._arrays is None:
+            raise ZeroPointError("A stream has no last rows to split off. Pass validation_data.")
+        rows = row_count(self._arrays)
+        kept = _part_of(rows, int(rows * (1 - fraction)), fraction)
+        training._arrays = take_rows(self._arrays, slice(kept))
+        validation._arrays = take_rows(self._arrays, slice(kept, None))
+        return training, validation
+
+    def _two_copies(self, fraction: float) -> tuple[Dataloader, Dataloader]:
+        if not 0 < fraction < 1:
+            raise ZeroPointError(f"The share to validate on must be between 0 and 1: {fraction}.")
+        training, validation = copy.copy(self), copy.copy(self)
+        validation.shuffle = False
         return training, validation
 
     def _epoch(self, number: int, start: int = 0, seed: int | None = None) -> Iterator[Batch]:
@@ -106,7 +122,7 @@ class Dataloader:
         """The settings and checksums of the data (of a stream's first batch), for resuming."""
         whole = self._arrays or next(self._epoch(0))
         arrays = [np.ascontiguousarray(array) for array in leaves(whole) if array is not None]
-        return [row_count(whole), self.shuffle, self.seed, *(zlib.crc32(x.data) for x in arrays)]
+        return [row_count(whole), self.shuffle, self.seed, *map(_checksum, arrays)]
 
     def _rows(self, arrays: Batch, seed: int | None) -> RowBatches:
         return RowBatches(np.ones(row_count(arrays), np.int8), self.batch_size or 1, seed, 1)
@@ -121,8 +137,27 @@ class Dataloader:
         return checked_batch(x, y, f" in batch {number}")
 
 
-def as_loader(x: Any, y: Any, batch_size: int | None, shuffle: bool = False) -> Dataloader:
+def _part_of(rows: int, part: int, fraction: float) -> int:
+    if not 0 < part < rows:
+        raise ZeroPointError(f"{rows} examples are too few to hold out {fraction}.")
+    return part
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(json.dumps(array.tolist()).encode() if array.dtype == object else array.data)
+
+
+def as_loader(
+    x: Any, y: Any, batch_size: int | None, shuffle: bool = False, sample_weight: Any = None
+) -> Dataloader:
     """The data that `fit`, `evaluate` or `predict` got. A bare iterator gives whole batches."""
+    if sample_weight is not None:
+        if is_stream(x):
+            raise ZeroPointError("sample_weight needs x and y as arrays, not a stream or a loader.")
+        loader = as_loader(x, y, batch_size, shuffle)
+        data = first_rows(loader)
+        loader._arrays = (*data, _checked_weights(sample_weight, row_count(data)))
+        return loader
     if isinstance(x, Dataloader):
         if y is not None or batch_size not in (None, x.batch_size):
             raise ZeroPointError("A Dataloader brings its own y and batch_size, so leave them out.")
@@ -130,6 +165,19 @@ def as_loader(x: Any, y: Any, batch_size: int | None, shuffle: bool = False) -> 
     if is_stream(x):
         return Dataloader(x, y, batch_size, shuffle and batch_size is not None)
     return Dataloader(x, y, 32 if batch_size is None else batch_size, shuffle)
+
+
+def _checked_weights(given: Any, rows: int) -> Any:
+    weights = map_tree(np.float32, as_arrays(given, "sample_weight"))
+    for name, array in named_leaves(weights, "sample_weight"):
+        if array.shape[:1] != (rows,):
+            raise ZeroPointError(f"{name} has shape {array.shape}, and there are {rows} examples.")
+        if len(wrong := np.argwhere(~(np.isfinite(array) & (array >= 0)))):
+            raise ZeroPointError(
+                f"{name} must be finite and at least 0, and row {wrong[0][0]} has "
+                f"{array[tuple(wrong[0])]:g}."
+            )
+    return weights
 
 
 def first_rows(loader: Dataloader) -> Batch:
@@ -173,7 +221,7 @@ def _shuffled(items: Iterator[Any], size: int, rng: np.random.Generator) -> Iter
 def _stacked(examples: Sequence[Any]) -> Any:
     if examples[0] is None:
         return None
-    trees = [as_arrays(example, "An example") for example in examples]
+    trees = [as_arrays(example, "An example", with_texts=True) for example in examples]
     try:
         return map_tree(lambda *rows: np.stack(rows), *trees)
     except (ValueError, LookupError):
@@ -183,12 +231,14 @@ def _stacked(examples: Sequence[Any]) -> Any:
         ) from None
 
 
-def as_arrays(values: Any, name: str) -> Any:
+def as_arrays(values: Any, name: str, with_texts: bool = False) -> Any:
     """An array of numbers, floats being float32. A dict or a list of arrays stays one."""
     if isinstance(values, Mapping):
-        return {key: as_arrays(item, f"{name}[{key!r}]") for key, item in values.items()}
+        return {key: as_arrays(x, f"{name}[{key!r}]", with_texts) for key, x in values.items()}
     if isinstance(values, list | tuple) and values and all(is_array(x) and x.ndim for x in values):
-        return [as_arrays(item, f"{name}[{index}]") for index, item in enumerate(values)]
+        return [as_arrays(x, f"{name}[{index}]", with_texts) for index, x in enumerate(values)]
+    if with_texts and holds_text(values):
+        return as_texts(values, name)
     return _as_array(values, name)
 
 
@@ -210,7 +260,7 @@ def _as_array(values: Any, name: str) -> np.ndarray:
 
 def checked_batch(x: Any, y: Any, where: str = "") -> Batch:
     """x and y as arrays, if all have the same number of rows and every value is finite."""
-    x, y = as_arrays(x, "x"), None if y is None else as_arrays(y, "y")
+    x, y = as_arrays(x, "x", with_texts=True), None if y is None else as_arrays(y, "y")
     arrays = named_leaves(x, "x") + ([] if y is None else named_leaves(y, "y"))
     if not arrays:
         raise ZeroPointError(f"x{where} is empty. Give at least one example.")

@@ -7,7 +7,9 @@ imports nothing and runs no code from the file.
 """
 
 import inspect
+import json
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -35,6 +37,7 @@ _BUILT_IN: dict[str, Callable[..., Any]] = {
         *(getattr(nn, name) for name in nn.__all__ if name[0].isupper()),
         *(getattr(F, name) for name in F.__all__),
         *(getattr(nn.initializers, name) for name in nn.initializers.__all__),
+        *(getattr(nn.regularizers, name) for name in nn.regularizers.__all__),
         *nn.losses.BY_NAME.values(),
         *nn.metrics.BY_NAME.values(),
         pick,
@@ -52,12 +55,18 @@ def built_in(kind: Kind) -> Kind:
     return kind
 
 
-def describe(values: list[Any], custom: dict[str, Any]) -> dict[str, Any]:
+def saved_class(code: Any) -> Any:
+    """What a description names for `code`: a class may be saved as its base, with `_saved_as`."""
+    return vars(code).get("_saved_as", code) if isinstance(code, type) else code
+
+
+def describe(values: list[Any], custom: dict[str, Any], made: list[Any]) -> dict[str, Any]:
     """The JSON for modules, symbols, losses, functions and plain values, or trees of them.
 
-    The user's code gets names in `custom`, which all descriptions in one file must share.
+    The user's code gets names in `custom`, which all descriptions in one file must share. What
+    each entry makes is added to `made`.
     """
-    writer = _Writer(custom)
+    writer = _Writer(custom, made)
     result = writer.encode(values)
     _check_limits(writer.entries, "Can't save the model: it")  # It could not be loaded.
     return {"entries": writer.entries, "result": result, "custom": list(writer.needed)}
@@ -74,7 +83,8 @@ def rebuild(description: Any, count: int, custom: Names, where: str) -> list[Any
                 f"in, as with Model.load(source, custom_objects={{{example}}})."
             )
         _check_limits(description["entries"], where)
-        reader = _Reader({**_BUILT_IN, **{f"custom:{name}": custom[name] for name in needed}})
+        names = {name: custom.get(f"built-in:{name}", code) for name, code in _BUILT_IN.items()}
+        reader = _Reader(names | {f"custom:{name}": custom[name] for name in needed})
         for entry in description["entries"]:
             reader.add(entry)
         return [reader.decode(description["result"][index]) for index in range(count)]
@@ -118,8 +128,13 @@ def layer_settings(model: nn.Module) -> dict[str, str]:
 
     def call_text(value: Any) -> str:
         maker, args, kwargs = value._made_by
+        if isinstance(value, nn.TextVectorization):  # A vocabulary is too long to show.
+            checksum = zlib.crc32(json.dumps(value._learned()).encode())
+            tokens = f"{value.vocabulary_size()} tokens, checksum {checksum}"
+            kwargs = kwargs | {"vocabulary": tokens, "idf_weights": None}
         try:
-            signature = inspect.signature(value.__init__ if isinstance(maker, type) else maker)
+            is_method = isinstance(maker, type) and isinstance(value, maker)
+            signature = inspect.signature(value.__init__ if is_method else maker)
             given = signature.bind_partial(*args, **kwargs)
         except (TypeError, ValueError):  # A constructor that took other arguments than it declares.
             return maker.__name__
@@ -137,7 +152,8 @@ def layer_settings(model: nn.Module) -> dict[str, str]:
 
 
 class _Writer:
-    def __init__(self, custom: dict[str, Any]) -> None:
+    def __init__(self, custom: dict[str, Any], made: list[Any]) -> None:
+        self.made = made
         self.entries: list[dict[str, Any]] = []
         self.custom, self.needed = custom, dict[str, Any]()
         self._numbers: dict[int, int] = {}
@@ -158,7 +174,7 @@ class _Writer:
                     self._add(item)
             return {"entry": self._numbers[id(value)]}
         if callable(value):
-            return {"code": self._name(value)}
+            return {"code": self._name(saved_class(value))}
         raise ZeroPointError(
             f"Can't save the model: a constructor was given a {type(value).__name__}, which JSON "
             "can't hold. Pass numbers, strings, lists, dicts, layers and functions."
@@ -174,6 +190,7 @@ class _Writer:
             "kwargs": {key: self.encode(value) for key, value in kwargs.items()},
         }
         self._numbers[id(item)] = len(self.entries)
+        self.made.append(item)
         self.entries.append(entry | ({"name": item.name} if isinstance(item, nn.Module) else {}))
 
     def _name(self, code: Any) -> str:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +14,7 @@ from zeropoint.base.notices import notice
 from zeropoint.distributed.data_parallel import weight_checksum
 from zeropoint.hub.source import Source
 from zeropoint.keras import saving
+from zeropoint.keras.callbacks import EarlyStopping, FitLoop
 from zeropoint.keras.compile import DataAdapter
 from zeropoint.keras.data import Batch, Dataloader, as_loader, first_rows, take_rows
 from zeropoint.keras.history import FitState, History
@@ -30,13 +28,6 @@ from zeropoint.training.run import Run, differences
 from zeropoint.training.saving import read_state
 
 
-@dataclass
-class FitLoop(Loop):
-    """The loop of a `fit`, whose callbacks find the history in `state`."""
-
-    state: FitState = field(default_factory=FitState)
-
-
 def fit(
     model: Module,
     spec: ModelSpec,
@@ -46,20 +37,24 @@ def fit(
     epochs: int,
     callbacks: Sequence[Callback],
     resume: bool,
-    verbose: bool,
+    verbose: bool | int | str,
 ) -> History:
     """Train for `epochs`, keeping `state` up to date. With `resume`, the latest fit's count."""
     loader, seed, updater = training.loader, training.seed or 0, cast(Updater, spec.updater)
     sample = take_rows(first_rows(loader), slice(2))
     with trial(model):  # This also shows a loss that can't take the output.
         keys = ["loss", *training.loss(sample).metrics]
-    _check_callbacks(callbacks, keys + [f"val_{key}" for key in keys] * (validation is not None))
+    scores = {key: x for head in training.loss.heads for key, x in head.metrics.items()}
+    prefixes = [""] if validation is None else ["", "val_"]
+    _check_callbacks(callbacks, {p + key: scores.get(key) for p in prefixes for key in keys})
     _mention_left_out(model, updater)
     checkpoints = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
     if checkpoints:  # What can't be saved shows now, not after an epoch.
         saving.model_config(model, spec)
         updater.get_config()
     settings = {"seed": seed, "batch size": loader.batch_size, "data": loader._fingerprint()}
+    if (classes := training.loss.class_weight) is not None:
+        settings["class_weight"] = [list(pair) for pair in sorted(classes.weights.items())]
 
     def outputs() -> list[float]:
         return _some_outputs(model, training, sample)
@@ -84,8 +79,8 @@ def fit(
         with run.open(with_optimizer=True) as resumed:
             earlier = saving.read_fit_state(resumed) if resumed else state
             goes_on = resume and bool(earlier.settings)
-            faults = differences(settings, earlier.settings, ["data"]) if goes_on else []
-            faults = [f"the {fault}" for fault in faults]
+            now, hashed = {"class_weight": None} | settings, ["data", "class_weight"]
+            faults = [f"the {x}" for x in differences(now, earlier.settings, hashed) if goes_on]
             run.refuse(faults + (saving.mismatches(model, spec, resumed) if resumed else []))
             if resumed:
                 saving.restore(model, updater, resumed)
@@ -97,12 +92,14 @@ def fit(
         loop = FitLoop(model, training.loss, training, updater, seed=seed, ranks=run.ranks)
         loop.state, loop.position, loop.epochs = state, state.position, state.first_epoch + epochs
         loop.snapshot = lambda _: saving.snapshot(model, spec, state, outputs(), with_best=True)
-        recorder = _Recorder(state, verbose)
+        recorder = _Recorder(state, bool(verbose))
         ours: list[Callback] = [recorder]
         if validation is not None:
             ours.append(Validation(validation.loss, validation, None, recorder.add_validation))
         theirs = [callback for callback in callbacks if callback not in checkpoints]
-        bar = ProgressBar(_last_step(loop, loader), "examples") if verbose else None
+        bar = (
+            ProgressBar(_last_step(loop, loader), "examples") if verbose and verbose != 2 else None
+        )
         run.train(loop, [*ours, *theirs], bar)
         optimizer._share.join()
         if checkpoints:
@@ -110,78 +107,15 @@ def fit(
     return History(state.epochs, state.first_epoch)
 
 
-def held_out(
-    loader: Dataloader, data: Any, fraction: float
-) -> tuple[Dataloader, Dataloader | None]:
-    """The loaders for training and validation, given `validation_data` or `validation_split`."""
-    if data is None:
-        return loader.split(fraction) if fraction else (loader, None)
-    if fraction:
-        raise ZeroPointError("Give validation_data or validation_split, not both.")
+def validation_loader(data: Any, batch_size: int | None) -> Dataloader:
+    """The loader for the `validation_data` of `fit`."""
     if not isinstance(data, tuple | list):
-        return loader, as_loader(data, None, None)
-    if len(data) != 2:
-        raise ZeroPointError("validation_data must be a pair (x, y), or a Dataloader.")
-    return loader, as_loader(data[0], data[1], loader.batch_size)
-
-
-class EarlyStopping(Callback):
-    """Stops once `monitor` has not improved by more than `min_delta` for `patience` epochs.
-
-    By default an accuracy or a similarity should rise, and anything else should fall.
-    """
-
-    def __init__(
-        self,
-        monitor: str = "val_loss",
-        patience: int = 0,
-        min_delta: float = 0.0,
-        mode: str = "auto",
-        restore_best_weights: bool = False,
-    ) -> None:
-        self.monitor, self.patience = monitor, checks.integer("patience", patience, least=0)
-        self.min_delta = checks.number("min_delta", min_delta)
-        self.restore_best_weights = restore_best_weights
-        should_rise = "accuracy" in monitor or "similarity" in monitor
-        self._sign = checks.choice(
-            "mode", mode, {"auto": -1 if should_rise else 1, "min": 1, "max": -1}
+        return as_loader(data, None, None)
+    if len(data) not in (2, 3):
+        raise ZeroPointError(
+            "validation_data must be a pair (x, y), (x, y, sample_weight), or a Dataloader."
         )
-
-    def _check(self, keys: list[str]) -> None:
-        """Raise unless `monitor` is among the `keys` that an epoch will give."""
-        if self.monitor not in keys:
-            raise ZeroPointError(
-                f"EarlyStopping watches {self.monitor}, and this fit gives {listing(keys, 20)}. "
-                "Set monitor= to one of those, or pass validation_data."
-            )
-
-    @contextmanager
-    def during(self, loop: Loop) -> Iterator[None]:
-        state = cast(FitLoop, loop).state
-        loop.stop |= self._has_stalled(state)  # A resumed run may have stopped already.
-        yield
-        if has_stalled := self._has_stalled(state) and not loop.finished:
-            best = loop.position.epoch - self._since_best(state)
-            notice(f"Stopped early: {self.monitor} was best in epoch {best}.")
-        if (has_stalled or loop.finished) and self.restore_best_weights and state.best_weights:
-            loop.model.load_state_dict(state.best_weights)
-
-    def on_epoch(self, loop: Loop) -> None:
-        state = cast(FitLoop, loop).state
-        if self.restore_best_weights and self._since_best(state) == 0:
-            state.best_weights = loop.model.state_dict()
-        loop.stop |= self._has_stalled(state)
-
-    def _has_stalled(self, state: FitState) -> bool:
-        return self._since_best(state) >= max(self.patience, 1)
-
-    def _since_best(self, state: FitState) -> int:
-        """Read from the history, so that a resumed run needs no state of this callback's."""
-        best, waited = math.inf, 0
-        for row in state.epochs[state.first_epoch :]:
-            value = self._sign * row.get(self.monitor, math.nan)
-            best, waited = (value, 0) if value < best - self.min_delta else (best, waited + 1)
-        return waited
+    return as_loader(data[0], data[1], batch_size, False, *data[2:])
 
 
 class _Recorder(Callback):
@@ -232,7 +166,7 @@ def _mention_other_outputs(source: Source, outputs: Callable[[], list[float]]) -
         )
 
 
-def _check_callbacks(callbacks: Sequence[Any], keys: list[str]) -> None:
+def _check_callbacks(callbacks: Sequence[Any], results: dict[str, Any]) -> None:
     checks.instance("callbacks", callbacks, Sequence, "a list, such as [EarlyStopping()]")
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -241,7 +175,7 @@ def _check_callbacks(callbacks: Sequence[Any], keys: list[str]) -> None:
                 "zeropoint.Checkpoint(...) or an object of a subclass of zeropoint.Callback."
             )
         if isinstance(callback, EarlyStopping):
-            callback._check(keys)
+            callback._check(results)
 
 
 def _mention_left_out(model: Module, updater: Updater) -> None:

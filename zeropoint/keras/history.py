@@ -11,6 +11,7 @@ import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
+from zeropoint.nn.confusion import Confusion
 from zeropoint.plots import plot_curves
 from zeropoint.training.loop import Position, Row
 
@@ -51,7 +52,9 @@ class FitState:
 
     position: Position = field(default_factory=Position)
     epochs: list[Row] = field(default_factory=list)  # a row for each that has ended
-    sums: Row = field(default_factory=dict)  # of the epoch under way, with their `weight`
+    sums: dict[str, Any] = field(
+        default_factory=dict
+    )  # of the epoch under way, with their `weight`
     weight: float = 0.0
     first_epoch: int = 0  # of the latest fit, whose `settings` a resumed one must repeat
     settings: dict[str, Any] = field(default_factory=dict)
@@ -72,7 +75,7 @@ class FitState:
         return {
             "position": dataclasses.asdict(self.position),
             "epochs": [list(row.items()) for row in self.epochs],
-            "sums": list(self.sums.items()),
+            "sums": [(key, _sum_to_json(value)) for key, value in self.sums.items()],
             "weight": self.weight,
             "first_epoch": self.first_epoch,
             "settings": self.settings,
@@ -82,10 +85,8 @@ class FitState:
     def from_json(cls, run: Settings) -> FitState:
         """The inverse of `to_json`."""
         try:
-            sums, *epochs = (
-                {str(key): float(value) for key, value in row}
-                for row in (run.get("sums"), *run.get("epochs"))
-            )
+            sums = {str(key): _sum_from_json(value) for key, value in run.get("sums")}
+            epochs = [{str(key): float(value) for key, value in row} for row in run.get("epochs")]
         except (TypeError, ValueError):
             run.refuse("epochs", "it and sums must hold pairs of a name and a number")
         return cls(
@@ -96,3 +97,11 @@ class FitState:
             run.integer("first_epoch", least=0),
             run.section("settings").values,
         )
+
+
+def _sum_to_json(value: float | Confusion) -> Any:
+    return value.to_json() if isinstance(value, Confusion) else value
+
+
+def _sum_from_json(value: Any) -> float | Confusion:
+    return Confusion.from_json(value) if isinstance(value, dict) else float(value)

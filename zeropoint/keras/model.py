@@ -5,30 +5,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from zeropoint import optim
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
-from zeropoint.base.errors import ZeroPointError
+from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.threads import using_threads
 from zeropoint.distributed import world
 from zeropoint.functional.random import scope, seeded
 from zeropoint.hub.source import open_source
 from zeropoint.keras import saving, summary
-from zeropoint.keras.compile import CompileConfig, DataAdapter
-from zeropoint.keras.data import as_arrays, as_loader
-from zeropoint.keras.description import built_in
-from zeropoint.keras.fit import fit, held_out
+from zeropoint.keras.compile import ClassWeights, CompileConfig, DataAdapter
+from zeropoint.keras.data import Dataloader, as_arrays, as_loader
+from zeropoint.keras.description import built_in, saved_class
+from zeropoint.keras.fit import fit, validation_loader
 from zeropoint.keras.graph import Graph, name_by_kind
 from zeropoint.keras.history import FitState, History
-from zeropoint.nn import Input, Module
+from zeropoint.nn import Input, Module, TextVectorization
 from zeropoint.nn.calls import Call
+from zeropoint.nn.keywords import keras_keywords
 from zeropoint.nn.module import building
-from zeropoint.nn.symbols import call_layer, symbols_in, trial
+from zeropoint.nn.symbols import TEXT, call_layer, note_ends, symbols_in, trial
 from zeropoint.nn.trees import is_array, leaves, map_tree
+from zeropoint.nn.weight_lists import WeightLists
+from zeropoint.optim.optimizer import is_optimizer_name
 from zeropoint.training.loop import Callback, evaluate
 from zeropoint.training.saving import Snapshot
 
@@ -36,8 +39,23 @@ if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
 
+def _in_either_order(compile: Callable[..., None]) -> Callable[..., None]:
+    """Keras has the optimizer first. No loss can be mistaken for one."""
+
+    @functools.wraps(compile)
+    def call(self: Model, /, *args: Any, **kwargs: Any) -> None:
+        first = args[0] if args else None
+        if isinstance(first, optim.Optimizer | optim.Updater) or is_optimizer_name(first):
+            if "optimizer" in kwargs or (len(args) == 1 and "loss" not in kwargs):
+                raise ZeroPointError('compile takes one optimizer and a loss: ("adam", "mse").')
+            args = (args[1] if len(args) > 1 else kwargs.pop("loss"), first, *args[2:])
+        compile(self, *args, **kwargs)
+
+    return call
+
+
 @built_in
-class Model(Module):
+class Model(WeightLists):
     """Give it the `inputs` and `outputs` of a functional graph, or subclass it with a `forward`.
 
     Its first weights are the same every time, unless it is made inside `nn.seeded(seed)`.
@@ -49,6 +67,8 @@ class Model(Module):
     _compile_config: CompileConfig | None = None
     _updater: optim.Updater | None = None
     _trains_all = False  # whether the optimizer follows the model's list of parameters
+    # `evaluate` and `predict` print nothing, and the first gives a dict.
+    _neutral_keywords: ClassVar = {"verbose": (0, 1, 2, "auto"), "return_dict": (True,)}
     _fit_state: FitState
     _seed: int | None
 
@@ -63,6 +83,8 @@ class Model(Module):
         if inputs is not None or outputs is not None:
             self._graph = graph = Graph(inputs, outputs)
             self.layers, self._inputs, self.per_example = graph.layers, (graph.inputs,), True
+            note_ends(self, input=inputs, inputs=leaves(inputs))
+            note_ends(self, output=outputs, outputs=leaves(outputs))
 
     def forward(self, x: Any) -> Any:
         if self._graph is None:
@@ -73,7 +95,7 @@ class Model(Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], list) and all(map(np.isscalar, leaves(args[0]))):
-            args = (as_arrays(args[0], "x"), *args[1:])
+            args = (as_arrays(args[0], "x", with_texts=True), *args[1:])
         args = map_tree(_wrapped, args)
         if self._inputs is None and not symbols_in(args[:1]):
             with building:
@@ -100,6 +122,8 @@ class Model(Module):
 
     # Training
 
+    @_in_either_order
+    @keras_keywords
     def compile(
         self,
         loss: Any,
@@ -107,12 +131,12 @@ class Model(Module):
         metrics: Any = None,
         loss_weights: Any = 1.0,
     ) -> None:
-        """Choose how to train, with names or objects.
+        """Choose how to train, with names or objects. The optimizer may also come first.
 
         With several outputs, `loss` and `loss_weights` may be dicts by output name or lists,
         and `metrics` a dict of lists.
         """
-        config = CompileConfig(loss, metrics or [], loss_weights)
+        config = CompileConfig(loss, metrics or [], 1.0 if loss_weights is None else loss_weights)
         config.check()
         if isinstance(optimizer, str):
             optimizer = optim.from_config({"name": optimizer})
@@ -138,6 +162,7 @@ class Model(Module):
         """The results of every epoch so far, over all calls of `fit`."""
         return History(self._fit_state.epochs)
 
+    @keras_keywords
     def fit(
         self,
         x: Any,
@@ -151,36 +176,59 @@ class Model(Module):
         validation_split: float = 0.0,
         shuffle: bool = True,
         resume: bool = False,
-        verbose: bool = True,
+        verbose: bool | int | str = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
     ) -> History:
         """Train on arrays, lists or dicts of arrays, a Dataloader, or an iterator of batches.
 
         Each call goes on from the last, so two calls of one epoch equal one call of two. With
         `resume` it finishes the latest call, from a Checkpoint's folder if there is one.
-        `batch_size` is 32 by default, and `seed` that of the latest call, or 0.
+        `batch_size` is 32 by default, and `seed` that of the latest call, or 0. `class_weight`
+        and `sample_weight` multiply each example's loss.
         """
         adapter, state = self._adapter(), self._fit_state
         if self._updater is None:
             raise ZeroPointError(_COMPILE_FIRST)
         epochs = checks.integer("epochs", epochs)
         seed = state.settings.get("seed", 0) if seed is None else checks.integer("seed", seed, 0)
+        classes = None if class_weight is None else ClassWeights(class_weight)
         with (ranks := world()).together():
-            loader = as_loader(x, y, batch_size, shuffle)
+            loader = as_loader(x, y, batch_size, shuffle, sample_weight)
             with seeded(scope() or seed):  # for the weights of a model that is not built yet
-                training = adapter(loader, seed, ranks.size)
+                training = adapter(loader, seed, ranks.size, classes)
             try:
-                training.loader, rest = held_out(loader, validation_data, validation_split)
+                training.loader, rest = self._held_out(loader, validation_data, validation_split)
                 validation = None if rest is None else adapter(rest)
             except ZeroPointError as error:
                 raise ZeroPointError(f"The validation data can't be used. {error}") from None
             spec, callbacks = self._spec(), callbacks or []
             return fit(self, spec, state, training, validation, epochs, callbacks, resume, verbose)
 
-    def evaluate(self, x: Any, y: Any = None, batch_size: int | None = None) -> dict[str, float]:
+    def _held_out(
+        self, loader: Dataloader, data: Any, fraction: float
+    ) -> tuple[Dataloader, Dataloader | None]:
+        """Loaders for training and validation, given `validation_data` or `validation_split`."""
+        if data is None:
+            return self._split_for_validation(loader, fraction) if fraction else (loader, None)
+        if fraction:
+            raise ZeroPointError("Give validation_data or validation_split, not both.")
+        return loader, validation_loader(data, loader.batch_size)
+
+    def _split_for_validation(
+        self, loader: Dataloader, fraction: float
+    ) -> tuple[Dataloader, Dataloader]:
+        return loader.split(fraction)
+
+    @keras_keywords
+    def evaluate(
+        self, x: Any, y: Any = None, batch_size: int | None = None, *, sample_weight: Any = None
+    ) -> dict[str, float]:
         """The mean loss and metrics."""
-        data = self._adapter()(as_loader(x, y, batch_size))
+        data = self._adapter()(as_loader(x, y, batch_size, sample_weight=sample_weight))
         return evaluate(self, data.loss, data)
 
+    @keras_keywords
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs as an array, or a list or dict of arrays, in the order of the examples."""
         batches = as_loader(x, None, batch_size)._epoch(0)
@@ -192,6 +240,23 @@ class Model(Module):
 
     # Looking at it
 
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Module:
+        """One of the model's own layers, by its name or by its place. Inputs are not counted."""
+        layers = summary.children(self)
+        if (name is None) == (index is None):
+            raise ZeroPointError("get_layer takes either a name or an index.")
+        if name is None:
+            return layers[checks.integer("index", index, -len(layers), len(layers) - 1)]
+        paths = {id(part): path for path, part in self.named_modules()}
+        names = [layer.name or paths[id(layer)] for layer in layers]
+        if names.count(name) != 1:
+            count = names.count(name) or "no"
+            raise ZeroPointError(
+                f"The model has {count} layers named {name!r:.80}. It has {listing(names, 20)}."
+            )
+        return layers[names.index(name)]
+
+    @keras_keywords
     def summary(self) -> str:
         """Print, and return, each layer's name, class, shapes and number of parameters."""
         text = summary.table(self, summary.trace(self, self._known_inputs()))
@@ -212,6 +277,7 @@ class Model(Module):
 
     # Saving and publishing
 
+    @keras_keywords
     def save(self, folder: str | PathLike[str], *, with_optimizer: bool = True) -> None:
         """Write the structure, the weights, and all that `fit` needs to go on exactly."""
         self._snapshot(with_optimizer).save(folder)
@@ -234,12 +300,19 @@ class Model(Module):
             custom_objects = {code.__name__: code for code in custom_objects}
         custom = {cls.__name__: cls, **custom_objects}
         files = open_source(source, **access)
-        model, spec, state = saving.load(files, cls._kind, custom, with_optimizer)
+        model, spec, state = saving.load(
+            files, cls._kind, custom | cls._stand_ins(), with_optimizer
+        )
         model._inputs, model._fit_state = spec.inputs, state
         # A constructor may have compiled the model already.
         model._compile_config = spec.compile_config or model._compile_config
         model._updater = spec.updater or model._updater
         return model
+
+    @classmethod
+    def _stand_ins(cls) -> dict[str, type]:
+        """The classes that `load` makes in place of built-in ones, as "built-in:NAME"."""
+        return {}
 
     def push_to_hub(
         self, repo_id: str, *, with_optimizer: bool = True, **options: Any
@@ -264,6 +337,13 @@ class Model(Module):
         return functools.partial(DataAdapter, self, self._named_outputs, self._compile_config)
 
     def _outputs(self, x: Any) -> Any:
+        if any(getattr(leaf, "dtype", None) == np.object_ for leaf in leaves(x)):
+            parts = [part for _, part in self.named_modules()]
+            if not any(isinstance(part, TextVectorization) for part in parts):
+                raise ZeroPointError(
+                    "x must hold numbers, and has texts. Encode text and categories as numbers "
+                    "first, or start the model with nn.TextVectorization."
+                )
         try:
             return self(x)
         except ValueError as error:  # from NumPy, in a subclass's own arithmetic
@@ -315,6 +395,9 @@ class Sequential(Model):
         if isinstance(layer, Input) and self._input is None and not self.layers:
             self._input, self._inputs, self._end = layer, (layer,), layer
         elif isinstance(layer, Module):
+            shape = getattr(layer, "_input_shape", None)
+            if shape is not None and self._input is None and not self.layers:
+                self.add(Input(shape, dtype=TEXT if isinstance(layer, TextVectorization) else "f4"))
             name_by_kind([*self.layers, layer])
             if self._input is None:
                 self._inputs = None  # The next call builds the new layer, with the model's seed.
@@ -326,7 +409,13 @@ class Sequential(Model):
                 f"Sequential takes an nn.Input first, then layers such as nn.Dense(8), not "
                 f"{layer!r:.80}. Call a class to make a layer, and wrap a function in nn.Lambda."
             )
-        if type(self) is Sequential:
+        if self._input is not None:
+            for key in "output", "outputs":
+                if symbols_in(vars(self).get(key)):
+                    del vars(self)[key]
+            note_ends(self, input=self._input, inputs=[self._input])
+            note_ends(self, output=self._end, outputs=leaves(self._end))
+        if saved_class(type(self)) is Sequential:
             parts = [self._input, *self.layers] if self._input else list(self.layers)
             self._made_by = Call(Sequential, (parts,), {})
 

@@ -14,7 +14,7 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.cards import Card, write_card
-from zeropoint.hub.layout import CONFIG, FORMAT, FORMAT_KEY, LOADERS, STATE
+from zeropoint.hub.layout import CONFIG, FORMAT_KEY, LOADERS, STATE
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
 from zeropoint.keras.compile import CompileConfig
@@ -26,8 +26,9 @@ from zeropoint.keras.description import (
     rebuild,
     rebuilding,
 )
+from zeropoint.keras.formats import model_format
 from zeropoint.keras.history import FitState
-from zeropoint.nn import Module, seeded
+from zeropoint.nn import Module, TextVectorization, seeded
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import allowing_weights
 from zeropoint.nn.symbols import fill, symbols_in, trial
@@ -64,13 +65,25 @@ def model_config(
     """The content of config.json. The user's code that it names is added to `custom`."""
     custom = {} if custom is None else custom
     frozen_layers = [path for path, part in model.named_modules() if part.trainable is False]
+    made: list[Any] = []
+    structure = describe([model, spec.inputs], custom, made)
+    compiled = spec.compile_config and describe(list(spec.compile_config), custom, made)
+    parts, described = dict(model.named_modules()), set(map(id, made))
+    vocabularies = {  # those that no entry has, as a subclass's constructor made their layers
+        path: part._learned()
+        for path, part in parts.items()
+        if isinstance(part, TextVectorization)
+        and not (id(part) in described and "vocabulary" in part._made_by.kwargs)
+    }
+    metrics = spec.compile_config and spec.compile_config.metrics
     return {
-        FORMAT_KEY: FORMAT,
+        FORMAT_KEY: model_format([*made, *parts.values()], metrics),
         "model_type": spec.kind.model_type,
-        "model": describe([model, spec.inputs], custom),
+        "model": structure,
+        **({"vocabularies": vocabularies} if vocabularies else {}),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         **({"frozen_layers": frozen_layers} if frozen_layers else {}),
-        "compile": spec.compile_config and describe(list(spec.compile_config), custom),
+        "compile": compiled,
     }
 
 
@@ -117,6 +130,8 @@ def load(
     refusal = f"{config.where} describes far more weights than the {stored:,} that are stored."
     with allowing_weights(2 * stored + _SPARE_WEIGHTS, refusal), rebuilding(config.where):
         model, inputs = rebuild(config.get("model"), 2, custom, config.where)
+        for path, learned in config.get("vocabularies", {}).items():
+            dict(model.named_modules())[path].set_vocabulary(**learned)
         with trial(model):
             model(*fill(inputs, {symbol: symbol.samples[0] for symbol in symbols_in(inputs)}))
     model.load_state_dict(_read_all(files))

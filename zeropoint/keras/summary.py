@@ -61,7 +61,7 @@ def table(model: Module, steps: Sequence[Step]) -> str:
     for part, inputs, outputs, _ in steps:
         weights = [] if isinstance(part, Input) else part.parameters()
         add(_name(part), type(part).__name__, _shapes(inputs), _shapes(outputs), weights)
-    for part in _children(model):
+    for part in children(model):
         if all(step.part is not part for step in steps):
             add(_name(part), type(part).__name__, "not called", "", part.parameters())
     for name, weight in model.named_parameters():
@@ -98,7 +98,7 @@ def _shapes(shapes: Sequence[OpenShape]) -> str:
     return ", ".join(map(str, shapes))
 
 
-def _children(model: Module) -> list[Module]:
+def children(model: Module) -> list[Module]:
     """The modules that `model` holds itself, and not inside another."""
     found = dict(model.named_modules()[1:])
     return [
@@ -110,7 +110,7 @@ def _run(model: Module, inputs: tuple[Any, ...], sample: int) -> list[_Seen]:
     """Every result becomes a new leaf of the graph, so gradients show what flows where."""
     values = {symbol: _as_leaf(symbol.samples[sample]) for symbol in symbols_in(inputs)}
     seen = [_Seen(s, [], [value]) for s, value in values.items() if isinstance(s, Input)]
-    watched = set(map(id, _children(model)))
+    watched = set(map(id, children(model)))
 
     def note(layer: Module, arguments: Any, result: Any) -> Any:
         if id(layer) not in watched:

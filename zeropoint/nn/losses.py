@@ -1,7 +1,7 @@
 """Losses. Each is called as `loss(pred, target)` and gives a mean. Nothing broadcasts."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.activations import Probabilities
 from zeropoint.functional.losses import IGNORED
 from zeropoint.nn.calls import Remembered
+from zeropoint.nn.keywords import keras_keywords
 
 __all__ = [
     "BinaryCrossentropy",
@@ -34,6 +35,11 @@ class Criterion(Remembered):
 
     _sparse = False
     per_example = True  # whether each example is scored apart from the rest of its batch
+    _neutral_keywords: ClassVar = {"axis": (-1,)}
+
+    @keras_keywords
+    def __init__(self) -> None:
+        pass
 
     def _checked(self, target: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """`target`, if it suits predictions of this shape. Class numbers become integers."""
@@ -72,18 +78,37 @@ class Criterion(Remembered):
 
 
 class Loss(Criterion):
-    """A subclass defines `_compute`, and `_check` if only some targets make sense."""
+    """A subclass defines `_each`, and `_check` if only some targets make sense."""
 
     def __call__(self, pred: TensorLike, target: TensorLike) -> Tensor:
         pred = as_tensor(pred)
+        return self._compute(pred, self._labels(pred, target))
+
+    def _weighted(self, pred: Tensor, target: np.ndarray, weights: np.ndarray) -> Tensor:
+        """The mean of each loss times its weight. `weights` has the shape of the leading axes."""
+        each = self._each(pred, labels := self._labels(pred, target))
+        if weights.shape != each.shape[: weights.ndim]:
+            raise ZeroPointError(
+                f"{type(self).__name__} gives losses of shape {each.shape}, which sample weights "
+                f"of shape {weights.shape} don't fit."
+            )
+        total = (each * weights.reshape(weights.shape + (1,) * (each.ndim - weights.ndim))).sum()
+        return total / (np.count_nonzero(labels != IGNORED) if self._sparse else each.size)
+
+    def _labels(self, pred: Tensor, target: TensorLike) -> Any:
         labels = self._checked(np.asarray(target), pred.shape)
         if self._sparse:
-            return self._compute(pred, labels)
+            return labels
         is_learned = isinstance(target, Tensor) and target.requires_grad
-        return self._compute(pred, target if is_learned else labels.astype(pred.dtype, copy=False))
+        return target if is_learned else labels.astype(pred.dtype, copy=False)
 
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define _compute().")
+        """The mean, for which some losses have a fused operation."""
+        return self._each(pred, target).mean()
+
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        """The loss of each element, or of each row of classes."""
+        raise NotImplementedError(f"{type(self).__name__} must define _each().")
 
 
 class MeanSquaredError(Loss):
@@ -92,12 +117,15 @@ class MeanSquaredError(Loss):
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         return F.mse_loss(pred, target)
 
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return (pred - target) ** 2
+
 
 class MeanAbsoluteError(Loss):
     """mean(|pred - target|)."""
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
-        return abs(pred - target).mean()
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return abs(pred - target)
 
 
 class MeanSquaredLogarithmicError(Loss):
@@ -109,6 +137,9 @@ class MeanSquaredLogarithmicError(Loss):
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         return F.mse_loss(np.log1p(F.relu(pred)), np.log1p(target))
 
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return (np.log1p(F.relu(pred)) - np.log1p(target)) ** 2
+
 
 class L2Error(Loss):
     """mean((pred - target)^2 / 2), whose gradient is the error itself."""
@@ -116,17 +147,21 @@ class L2Error(Loss):
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         return F.mse_loss(pred, target) / 2
 
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return (pred - target) ** 2 / 2
+
 
 class Huber(Loss):
     """Half the squared error up to `delta`, and a straight line beyond."""
 
+    @keras_keywords
     def __init__(self, delta: float = 1.0) -> None:
         self.delta = checks.positive("delta", delta)
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
         error = abs(pred - target)
         near = np.minimum(error, self.delta)
-        return (near * (error - near / 2)).mean()
+        return near * (error - near / 2)
 
 
 class Hinge(Loss):
@@ -135,20 +170,21 @@ class Hinge(Loss):
     def _check(self, target: np.ndarray) -> None:
         self._require(np.isin(target, (-1, 0, 1)), target, "of -1 (or 0) and 1")
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
-        return F.relu(1 - pred * np.where(target > 0, 1, -1)).mean()
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return F.relu(1 - pred * np.where(target > 0, 1, -1))
 
 
 class BinaryCrossentropy(Loss):
     """mean(-target * log(p) - (1 - target) * log(1 - p)), where `pred` is p or else its logit."""
 
+    @keras_keywords
     def __init__(self, from_logits: bool = False) -> None:
         self.from_logits = from_logits
 
     def _check(self, target: np.ndarray) -> None:
         self._require((target >= 0) & (target <= 1), target, "from 0 to 1")
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
         if isinstance(pred, Probabilities) and not pred.is_softmax:
             logits = pred.logits
         elif isinstance(pred, Probabilities) and pred.shape[-1] == 1:
@@ -162,7 +198,7 @@ class BinaryCrossentropy(Loss):
             )
         else:
             logits = _log(pred) - _log(1 - pred)
-        return (F.softplus(logits) - logits * target).mean()
+        return F.softplus(logits) - logits * target
 
 
 class _OverClasses(Loss):
@@ -171,6 +207,7 @@ class _OverClasses(Loss):
     By default it holds probabilities if they come from a softmax or add up to 1, else logits.
     """
 
+    @keras_keywords
     def __init__(self, from_logits: bool | None = None) -> None:
         self.from_logits = from_logits
 
@@ -202,8 +239,8 @@ class _OverClasses(Loss):
 class CategoricalCrossentropy(_OverClasses):
     """The mean of -sum(target * log(p)), for one-hot or soft targets."""
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
-        return -(F.log_softmax(self._logits(pred)) * target).sum(axis=-1).mean()
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        return -(F.log_softmax(self._logits(pred)) * target).sum(axis=-1)
 
 
 class SparseCategoricalCrossentropy(_OverClasses):
@@ -214,17 +251,24 @@ class SparseCategoricalCrossentropy(_OverClasses):
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         return F.cross_entropy(self._logits(pred), target)
 
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        is_label = target[..., None] == np.arange(pred.shape[-1])
+        return -(F.log_softmax(self._logits(pred)) * is_label).sum(axis=-1)
+
 
 class KLDivergence(_OverClasses):
     """The mean of sum(target * log(target / p))."""
 
-    def _compute(self, pred: Tensor, target: Any) -> Tensor:
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
         log_ratio = _log(as_tensor(target)) - F.log_softmax(self._logits(pred))
-        return (log_ratio * target).sum(axis=-1).mean()
+        return (log_ratio * target).sum(axis=-1)
 
 
 class FunctionLoss(Loss):
-    """A user's `function(pred, target)`. It gets the targets as they are, and gives the mean."""
+    """A user's `function(pred, target)`. It gets the targets as they are, and gives the mean.
+
+    One that is written for Keras, as `function(y_true, y_pred)`, may give a loss for each example.
+    """
 
     per_example = False
 
@@ -237,12 +281,30 @@ class FunctionLoss(Loss):
         return target
 
     def __call__(self, pred: TensorLike, target: TensorLike) -> Tensor:
+        if is_written_for_keras(self.function):
+            return self._each(as_tensor(pred), target).mean()
         result = self.function(as_tensor(pred), target)
         if not isinstance(result, Tensor) or result.size != 1:
             raise ZeroPointError(
                 f"A loss function must give a Tensor of one number, the mean, not {result!r:.80}."
             )
         return result.reshape(())
+
+    def _each(self, pred: Tensor, target: Any) -> Tensor:
+        if not is_written_for_keras(self.function):
+            raise ZeroPointError(
+                "A loss function that gives the mean can't be weighted. Write it as "
+                "function(y_true, y_pred), and give a loss for each example."
+            )
+        result = self.function(target, pred)  # type: ignore[arg-type]
+        checks.instance("What a loss function gives", result, Tensor, "a Tensor")
+        return result
+
+
+def is_written_for_keras(function: Callable[..., Any]) -> bool:
+    """Whether a function's first parameters are `y_true` and `y_pred`, in Keras's order."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_varnames[:2] == ("y_true", "y_pred")
 
 
 BY_NAME: dict[str, type[Loss]] = {

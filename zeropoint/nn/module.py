@@ -17,6 +17,7 @@ from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import initializers
 from zeropoint.nn.calls import Remembered
 from zeropoint.nn.initializers import Initializer, Shape
+from zeropoint.nn.keywords import keywords_of
 from zeropoint.nn.parameter import Parameter, deferring, note_change, spend_weights
 from zeropoint.nn.trees import leaves
 
@@ -49,6 +50,10 @@ class Module(Remembered):
             for leaf in leaves(args[0]):
                 if hook := getattr(type(leaf), "_call_module", None):  # A symbol records the call.
                     return hook(leaf, self, args, kwargs)
+        if "training" in kwargs and not takes_training(self):
+            mode = kwargs.pop("training")
+            with in_mode(self, self.training if mode is None else bool(mode)):
+                return Module.__call__(self, *args, **kwargs)
         if not self.built:
             self._build_once(getattr(args[0], "shape", None) if args else None)
         result, watch = self.forward(*args, **kwargs), _watcher.get()
@@ -195,6 +200,12 @@ def in_mode(model: Module, training: bool) -> Iterator[None]:
         yield
     finally:
         _modes.reset(token)
+
+
+def takes_training(module: Module) -> bool:
+    """Whether `forward` takes `training=` itself. If not, that keyword sets the mode of a call."""
+    names, takes_more = keywords_of(type(module).forward)
+    return takes_more or "training" in names
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 All but the local response norm take the options `epsilon`, `scale`, `center` and `name`.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.nn.initializers import Shape
 from zeropoint.nn.layers import Layer, ScaleOffset
+from zeropoint.nn.masks import mask_of
 from zeropoint.nn.symbols import ShapeError, title
 
 
 class _Normalization(ScaleOffset):
     """(x - mean) / sqrt(variance + epsilon), then a learned scale and offset for each channel."""
+
+    _neutral_keywords: ClassVar = {"axis": (-1,)}
 
     def __init__(
         self,
@@ -42,6 +45,8 @@ class LayerNormalization(_Normalization):
 class InstanceNormalization(_Normalization):
     """Standardises each channel of each example, over its positions."""
 
+    _masking = "drops"
+
     def _normalize(self, x: Tensor) -> Tensor:
         if x.ndim < 3:
             raise ShapeError(
@@ -52,6 +57,8 @@ class InstanceNormalization(_Normalization):
 
 class GroupNormalization(_Normalization):
     """Standardises each of `groups` groups of channels in each example, over its positions."""
+
+    _masking = "drops"
 
     def __init__(self, groups: int = 32, **options: Any) -> None:
         super().__init__(**options)
@@ -72,6 +79,7 @@ class BatchNormalization(_Normalization):
 
     Each step sets statistic = momentum * statistic + (1 - momentum) * the batch's. A layer that is
     not `trainable`, or whose scale is frozen, uses them in training too, and leaves them alone.
+    Masked steps don't count.
     """
 
     per_example = False
@@ -89,17 +97,22 @@ class BatchNormalization(_Normalization):
     def _normalize(self, x: Tensor) -> Tensor:
         mean, variance = self.moving_mean.data, self.moving_variance.data
         is_frozen = not self.trainable or not (self.weight is None or self.weight.requires_grad)
+        real = x if (mask := mask_of(x)) is None else x[mask]
         # One value has no variance, and an epoch may well end on a batch of one.
-        if not self.training or is_frozen or x.size == self.width:
+        if not self.training or is_frozen or real.size <= self.width:
             return (x - mean) / np.sqrt(variance + self.epsilon)
-        axes = tuple(range(x.ndim - 1))
-        mean += (1 - self.momentum) * (x.data.mean(axes) - mean)
-        variance += (1 - self.momentum) * (x.data.var(axes, ddof=1) - variance)
+        axes = tuple(range(real.ndim - 1))
+        mean += (1 - self.momentum) * (real.data.mean(axes) - mean)
+        variance += (1 - self.momentum) * (real.data.var(axes, ddof=1) - variance)
+        if mask is not None:
+            return (x - real.mean(axes)) / (real.var(axes) + self.epsilon).sqrt()
         return F.standardize(x, axes, self.epsilon)
 
 
 class LocalResponseNormalization(Layer):
     """x / (bias + alpha * sum(x^2))^beta, summing over the channels within `depth_radius`."""
+
+    _masking = "keeps"
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Layers for sequences of shape (batch, time, features)."""
+"""A Transformer's layers, for sequences of shape (batch, time, features)."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,16 +9,16 @@ from zeropoint.base import checks
 from zeropoint.functional.random import check_rate
 from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layers import Dense, Dropout, Function, Layer
+from zeropoint.nn.layers import SEQUENCE_AXES, Dense, Dropout, Function, Layer
+from zeropoint.nn.masks import mask_of
 from zeropoint.nn.symbols import ShapeError, title
-
-_AXES = ("batch", "time", "features")
+from zeropoint.nn.weight_lists import Read
 
 
 class PositionEmbedding(Layer):
     """Adds a learned vector for each position, of which there may be `sequence_length`."""
 
-    _axes = _AXES
+    _axes, _masking = SEQUENCE_AXES, "keeps"
 
     def __init__(
         self,
@@ -42,43 +42,15 @@ class PositionEmbedding(Layer):
         return x + self.weight[: x.shape[1]]
 
 
-class GRU(Layer):
-    """A gated recurrent unit. Gives its last state, or with `return_sequences` all of them."""
-
-    _axes = _AXES
-
-    def __init__(
-        self,
-        units: int,
-        return_sequences: bool = False,
-        kernel_initializer: "str | Initializer" = "glorot_uniform",
-        recurrent_initializer: "str | Initializer" = "orthogonal",
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name)
-        self.units, self.return_sequences = checks.integer("units", units), return_sequences
-        self.projection = Dense(3 * self.units, kernel_initializer=kernel_initializer)
-        self.weight_initializer = initializers.get(recurrent_initializer)
-
-    def build(self, input_shape: Shape) -> None:
-        self.width, gates = self._width_of(input_shape), 3 * self.units
-        self.weight = self._add_matrix("weight", self.units, gates, self.weight_initializer)
-        self.bias = self.add_weight("bias", (gates,), "zeros")
-
-    def forward(self, x: Tensor, initial_state: Tensor | None = None) -> Tensor:
-        projected = self.projection(self._checked(x, self.width).transpose(1, 0, 2))
-        states = F.gru(projected, self.weight, self.bias, initial_state)
-        return states.transpose(1, 0, 2) if self.return_sequences else states[-1]
-
-
 class MultiHeadAttention(Layer):
     """Attention from `query` to `value`, or self-attention if there is no `value`.
 
     Each head has `key_dim` channels, and the result has the shape of `query`. `attention_mask`
     is true where attention is allowed: (batch, keys) for padding, or (batch, queries, keys).
+    Masks that the inputs carry apply too.
     """
 
-    _axes = _AXES
+    _axes, _masking = SEQUENCE_AXES, "keeps"
 
     def __init__(
         self,
@@ -115,6 +87,10 @@ class MultiHeadAttention(Layer):
         mask = None if attention_mask is None else np.asarray(attention_mask, bool)
         if mask is not None and mask.ndim == 2:
             mask = mask[:, None]
+        for x, across in (query, 2), (value, 1), (key, 1):
+            if (real := mask_of(x)) is not None:
+                real = np.expand_dims(real, across)
+                mask = real if mask is None else mask & real
         if use_causal_mask or self.use_causal_mask:
             causal = np.tri(query.shape[1], key.shape[1], dtype=bool)[None]
             mask = causal if mask is None else mask & causal
@@ -125,9 +101,22 @@ class MultiHeadAttention(Layer):
         attended = F.masked_attention(queries, keys, values, mask, self.dropout * self.training)
         return self.output(attended.reshape(*query.shape[:2], -1))
 
+    def _keras_layout(self, read: Read) -> list[np.ndarray]:
+        """Keras has an axis for the heads."""
+        heads = self.num_heads, self.key_dim
+        inner = [x for p in (self.query, self.key, self.value) for x in p._keras_layout(read)]
+        kernel, *bias = self.output._keras_layout(read)
+        return [
+            *(x.reshape(*x.shape[:-1], *heads) for x in inner),
+            kernel.reshape(*heads, -1),
+            *bias,
+        ]
+
 
 class FeedForward(Layer):
     """A Transformer's MLP: out to `hidden_units`, through the activation, and back again."""
+
+    _masking = "keeps"
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.random import scope, seeded
 from zeropoint.nn.calls import Call, Remembered
-from zeropoint.nn.module import Module, in_mode
+from zeropoint.nn.keywords import keras_keywords
+from zeropoint.nn.module import Module, in_mode, takes_training
 from zeropoint.nn.trees import is_array, leaves, map_tree
 
 OpenShape: TypeAlias = tuple[int | None, ...]  # None stands for any size
+TEXT, TEXT_KINDS = "string", "OUT"  # an Input's dtype for texts, and NumPy's kinds that hold them
 
 
 class ShapeError(ZeroPointError):
@@ -44,8 +46,7 @@ class Symbol(Remembered, np.lib.mixins.NDArrayOperatorsMixin):
 
     def _call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The hook of `Module.__call__`: symbols for what `module` gives for these arguments."""
-        symbol = call_symbol(module, args, kwargs)
-        return symbol if is_array(symbol.samples[0]) else _split(symbol)
+        return _split(call_symbol(module, args, kwargs))
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ZeroPointError(
@@ -57,8 +58,14 @@ class Symbol(Remembered, np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class Input(Symbol):
-    """An input of a model. `shape` is that of one example, with None for a size that varies."""
+    """An input of a model. `shape` is that of one example, with None for a size that varies.
 
+    With `dtype="string"` it takes texts, for a `TextVectorization`.
+    """
+
+    _neutral_keywords: ClassVar = {"sparse": (False,), "ragged": (False,)}
+
+    @keras_keywords
     def __init__(
         self, shape: Sequence[int | None] | int, name: str | None = None, dtype: Any = "float32"
     ) -> None:
@@ -66,15 +73,19 @@ class Input(Symbol):
         for size in sizes:
             if size is not None:
                 checks.integer("A size in an Input's shape that is not None", size)
-        self.name, self.dtype = name, np.dtype(dtype)
-        self._made_by = Call(Input, (sizes, name, self.dtype.name), {})
+        is_text = (isinstance(dtype, str) and dtype == TEXT) or np.dtype(dtype).kind in TEXT_KINDS
+        self.name, self.dtype = name, np.dtype(object if is_text else dtype)
+        self._made_by = Call(Input, (sizes, name, TEXT if is_text else self.dtype.name), {})
         # Open sizes: large for an image, which may be pooled, and small for a sequence, whose
         # table of positions may be short.
         lengths = (32, 64) if len(sizes) > 2 else (2, 3)
         samples = [
-            self._cast(np.zeros([batch, *(size or length for size in sizes)], self.dtype))
+            np.zeros([batch, *(size or length for size in sizes)], self.dtype)
             for batch, length in zip((2, 3), lengths, strict=True)
         ]
+        if is_text:  # The number of tokens is an open size too.
+            samples[0][:], samples[1][:] = "a " * 32, "a " * 64
+        samples = list(map(self._cast, samples))
         super().__init__(samples, np.random.default_rng([0, *(name or "").encode()]))
 
     def _take(self, values: Any) -> Any:
@@ -83,14 +94,39 @@ class Input(Symbol):
             raise ZeroPointError(
                 f"One input got {len(values)} arrays. If they are examples, np.stack them."
             )
-        values = values if isinstance(values, Tensor) else self._cast(np.asarray(values))
+        called = f"Input {self.name!r}" if self.name else "The model's Input"
+        if self.dtype == object:
+            values = as_texts(values, called)
+            values = values[:, None] if values.ndim == 1 and self.shape == (None, 1) else values
+        elif not isinstance(values, Tensor):
+            if (values := np.asarray(values)).dtype.kind in TEXT_KINDS and holds_text(values):
+                raise ShapeError(f'{called} takes numbers. For texts, give it dtype="string".')
+            values = self._cast(values)
         if not fits(values.shape, self.shape):
-            called = f"Input {self.name!r}" if self.name else "The model's Input"
             raise ShapeError(f"{called} takes shape {self.shape}, and got {values.shape}.")
         return values
 
     def _cast(self, values: np.ndarray) -> Any:
         return Tensor(values.astype(self.dtype, copy=False)) if self.dtype.kind == "f" else values
+
+
+def holds_text(values: Any) -> bool:
+    """Whether an array or a nested list starts with a string."""
+    while isinstance(values, list | tuple) and values:
+        values = values[0]
+    if hasattr(values, "__array__") and not isinstance(values, Tensor | str):
+        values = next(np.asarray(values).flat, None)
+    return isinstance(values, str)
+
+
+def as_texts(values: Any, name: str) -> np.ndarray:
+    """An array of objects, if all are strings. NumPy's own strings would all take the most room."""
+    texts = np.asarray(values, object)
+    for place, text in np.ndenumerate(texts):
+        if not isinstance(text, str):
+            where = f"row {place[0]} has" if place else "it is"
+            raise ZeroPointError(f"{name} must hold only strings, and {where} {text!r:.40}.")
+    return texts
 
 
 def symbols_in(tree: Any) -> list[Symbol]:
@@ -99,7 +135,12 @@ def symbols_in(tree: Any) -> list[Symbol]:
 
 
 def call_symbol(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
-    """One symbol for all that the call gives."""
+    """One symbol for all that the call gives. The first call sets `input` and `output`."""
+    if kwargs.get("training") and not takes_training(module) and _keeps_statistics(module):
+        raise ZeroPointError(
+            f"{title(module)} can't have training=True in a graph, as predict would then change "
+            "its running statistics. Leave it out: fit turns training on."
+        )
     rng, results = symbols_in(args)[0].rng, []
     with seeded(scope() or rng), trial(module):
         for index in range(2):
@@ -107,7 +148,17 @@ def call_symbol(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             results.append(call_layer(module, *fill((args, kwargs), samples)))
     symbol = Symbol(results, rng)
     symbol._made_by = Call(module, args, kwargs)
+    note_ends(module, input=args[0], output=_split(symbol))
     return symbol
+
+
+def note_ends(module: Module, **symbols: Any) -> None:
+    """Set attributes such as `output`, unless the module has a use for their names already."""
+    vars(module).update({key: x for key, x in symbols.items() if not hasattr(module, key)})
+
+
+def _keeps_statistics(module: Module) -> bool:
+    return any(hasattr(part, "momentum") and part.trainable for _, part in module.named_modules())
 
 
 def pick(symbol: Symbol, key: int | str) -> Any:
@@ -120,8 +171,9 @@ def pick(symbol: Symbol, key: int | str) -> Any:
 
 
 def _split(symbol: Symbol) -> Any:
-    """A list or a dict with a symbol for each result. The call itself still runs only once."""
-    results = symbol.samples[0]
+    """For several results, a list or a dict with a symbol for each. The call still runs once."""
+    if is_array(results := symbol.samples[0]):
+        return symbol
     if isinstance(results, dict):
         return {key: pick(symbol, key) for key in results}
     if isinstance(results, list | tuple):

@@ -5,6 +5,8 @@ from zeropoint.optim.averaging import ModelAverager
 from zeropoint.optim.optimizer import Optimizer, from_config
 from zeropoint.optim.updater import L1, L2, Updater, WarmupCosine, WarmupLinear, clip_grad_norm
 
+RMSprop = RMSProp  # as Keras spells it
+
 __all__ = [
     "FTRL",
     "L1",
@@ -19,6 +21,7 @@ __all__ = [
     "Muon",
     "Optimizer",
     "RMSProp",
+    "RMSprop",
     "Updater",
     "WarmupCosine",
     "WarmupLinear",

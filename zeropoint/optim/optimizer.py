@@ -1,9 +1,11 @@
 """What all optimizers share, configs included. A new one supplies `new_state` and `apply`."""
 
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from types import EllipsisType
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -14,6 +16,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.kernels.formats import dequantize
+from zeropoint.nn.keywords import keywords_of, translated
 from zeropoint.nn.module import check_shapes
 from zeropoint.nn.parameter import Parameter
 
@@ -112,10 +115,32 @@ def elementwise(apply: Rule) -> Rule:
     return apply
 
 
+def _with_keras_spellings(init: Callable[..., None]) -> Callable[..., None]:
+    """A constructor that also takes Keras's keywords, and as Keras does, a learning rate first."""
+
+    @functools.wraps(init)
+    def construct(self: "Optimizer", /, *args: Any, **kwargs: Any) -> None:
+        kind, names = type(self).__name__, keywords_of(init)[0]
+        if args and isinstance(args[0], Real):
+            if len(args) > 1:
+                raise ZeroPointError(f"Give {kind} all but its learning rate by keyword.")
+            args = (None, *args)
+        if {"beta_1", "beta_2"} & set(kwargs) and "betas" in names and "betas" not in kwargs:
+            kwargs["betas"] = kwargs.pop("beta_1", 0.9), kwargs.pop("beta_2", 0.999)
+        init(self, *args, **translated(self, init, kwargs))
+
+    return construct
+
+
 class Optimizer(Configurable, ABC):
     """A rule that changes parameters, given their gradients. `t` counts its steps."""
 
     _share: Share = WHOLE
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__init__" in vars(cls) and cls.__module__.startswith("zeropoint."):
+            cls.__init__ = _with_keras_spellings(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Tensor] | None, lr: float) -> None:
         self.lr = checks.number("lr", lr)
@@ -215,6 +240,12 @@ class Optimizer(Configurable, ABC):
         self._share = WHOLE
         for key, (index, name, _, dtype) in expected.items():
             self.states.setdefault(index, {})[name] = np.asarray(arrays[key], dtype, order="C")
+
+
+def is_optimizer_name(name: Any) -> bool:
+    """Whether `from_config` knows an optimizer of this name."""
+    kind = Configurable._classes.get(name.lower()) if isinstance(name, str) else None
+    return kind is not None and issubclass(kind, Optimizer)
 
 
 def from_config(config: Mapping[str, Any], params: Iterable[Tensor] | None = None) -> Optimizer:

@@ -13,6 +13,8 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.kernels.formats import dequantize
 from zeropoint.kernels.numpy.updates import sum_of_squares
+from zeropoint.nn import regularizers
+from zeropoint.nn.calls import Call
 from zeropoint.optim.averaging import PREFIX, ModelAverager
 from zeropoint.optim.optimizer import WHOLE, Configurable, Optimizer, Share, State, from_config
 
@@ -56,8 +58,15 @@ class WarmupLinear(Schedule):
 class Regularizer(Configurable, ABC):
     """A penalty of `rate` times a sum over the weights. The reported loss leaves it out."""
 
+    _for_layers: type | None = None
+
     def __init__(self, rate: float) -> None:
         self.rate = checks.number("rate", rate)
+
+    @property
+    def _made_by(self) -> Call | None:
+        """What it stands for as a layer's `kernel_regularizer`."""
+        return None if self._for_layers is None else Call(self._for_layers, (self.rate,), {})
 
     @abstractmethod
     def _gradient(self, values: np.ndarray) -> np.ndarray:
@@ -74,12 +83,16 @@ class Regularizer(Configurable, ABC):
 class L1(Regularizer):
     """rate * sum(|p|)."""
 
+    _for_layers = regularizers.L1
+
     def _gradient(self, values: np.ndarray) -> np.ndarray:
         return np.sign(values)
 
 
 class L2(Regularizer):
     """rate * sum(p^2)."""
+
+    _for_layers = regularizers.L2
 
     def _gradient(self, values: np.ndarray) -> np.ndarray:
         return 2 * values

@@ -1,4 +1,4 @@
-"""A step of a gated recurrent unit in one pass over memory."""
+"""A step of a GRU or an LSTM in one pass over memory."""
 
 import numpy as np
 from numpy import float32
@@ -64,3 +64,58 @@ def gru_step_backward(
             states[i] = inputs[i]
         for i in range(units):
             upstream[i] *= update[i]
+
+
+@compiled
+def lstm_step(
+    from_input: np.ndarray,
+    from_state: np.ndarray,
+    state: np.ndarray,
+    gates: np.ndarray,
+    new_state: np.ndarray,
+) -> None:
+    _, batch, units = gates.shape
+    for row in range(batch):
+        for gate in range(4):
+            inputs, states = from_input[row, gate * units :], from_state[row, gate * units :]
+            opening, gain = (
+                gates[gate, row],
+                _TWO if gate == 2 else _ONE,
+            )  # The candidate is a tanh.
+            for i in range(units):
+                opening[i] = gain * sigmoid(gain * (inputs[i] + states[i])) - (gain - _ONE)
+        write, keep, candidate = gates[0, row], gates[1, row], gates[2, row]
+        read, tanh_c = gates[3, row], gates[4, row]
+        old_c, h, c = state[row, units:], new_state[row], new_state[row, units:]
+        for i in range(units):
+            c[i] = keep[i] * old_c[i] + write[i] * candidate[i]
+        for i in range(units):
+            tanh_c[i] = _TWO * sigmoid(_TWO * c[i]) - _ONE
+        for i in range(units):
+            h[i] = read[i] * tanh_c[i]
+
+
+@compiled
+def lstm_step_backward(
+    gradient: np.ndarray, state: np.ndarray, gates: np.ndarray, grad_terms: np.ndarray
+) -> None:
+    _, batch, units = gates.shape
+    for row in range(batch):
+        write, keep, candidate = gates[0, row], gates[1, row], gates[2, row]
+        read, tanh_c = gates[3, row], gates[4, row]
+        old_c, grad_h, grad_c = state[row, units:], gradient[row], gradient[row, units:]
+        grad_write, grad_keep = grad_terms[row], grad_terms[row, units:]
+        grad_candidate, grad_read = grad_terms[row, 2 * units :], grad_terms[row, 3 * units :]
+        for i in range(units):
+            grad_read[i] = grad_h[i] * read[i] * tanh_c[i] * (_ONE - read[i])
+        for i in range(units):
+            grad_c[i] += grad_h[i] * read[i] * (_ONE - tanh_c[i] * tanh_c[i])
+        for i in range(units):
+            through = grad_c[i] * write[i]
+            grad_write[i] = through * candidate[i] * (_ONE - write[i])
+            grad_candidate[i] = through * (_ONE - candidate[i] * candidate[i])
+        for i in range(units):
+            grad_c[i] *= keep[i]
+            grad_keep[i] = grad_c[i] * old_c[i] * (_ONE - keep[i])
+        for i in range(units):
+            grad_h[i] = 0

@@ -43,8 +43,15 @@ def convolve_backward(
         grad_matrix += patches(x[images], window, strides).T @ upstream
         grad_bias += np.ones(len(upstream), gradient.dtype) @ upstream
         if grad_x is not None:
-            add_patches(grad_x[images], upstream @ matrix.T, window, strides)
+            add_transposed(grad_x[images], gradient[images], weight, strides)
     return grad_x, grad_matrix.reshape(weight.shape), grad_bias
+
+
+def add_transposed(image: np.ndarray, x: np.ndarray, weight: np.ndarray, strides: Pair) -> None:
+    """The transpose of `convolve`: each pixel of x adds a patch to the contiguous `image`."""
+    window, matrix = weight.shape[:2], weight.reshape(-1, weight.shape[-1])
+    for images in _tiles(x.shape, len(matrix)):
+        add_patches(image[images], x[images].reshape(-1, x.shape[3]) @ matrix.T, window, strides)
 
 
 @dispatched
