@@ -47,7 +47,9 @@ def open_arm(arm: str, source: str) -> tuple[Logits, int]:
 
         return llama_cpp(arm), sum(int(tensor.n_bytes) for tensor in GGUFReader(arm).tensors)
     is_dtype = arm in DTYPES
-    model = ZeroPoint.from_pretrained(source if is_dtype else arm, dtype=arm if is_dtype else "auto")
+    model = ZeroPoint.from_pretrained(
+        source if is_dtype else arm, dtype=arm if is_dtype else "auto"
+    )
     return ours(model), sum(parameter.data.nbytes for parameter in model.parameters())
 
 
@@ -55,7 +57,9 @@ def spread_rows(model: ZeroPoint, path: Path, count: int) -> np.ndarray:
     """Rows of LENGTH + 1 ids, from evenly spaced places in a file."""
     text = path.read_text(encoding="utf-8")
     starts = range(0, len(text) - len(text) % count, len(text) // count)
-    return np.array([model.tokenizer.encode(text[at:][: 20 * LENGTH])[: LENGTH + 1] for at in starts])
+    return np.array(
+        [model.tokenizer.encode(text[at:][: 20 * LENGTH])[: LENGTH + 1] for at in starts]
+    )
 
 
 def main() -> None:

@@ -60,7 +60,9 @@ def prefill(bench: Bench) -> Findings:
     peers = llama.contenders("prefill", ["F16"], length=512)
     results = bench.race(_pair("prefill", "transformers", length=512) | peers)
     token = limits.prefill(_config(), 512)
-    yield versus("Prefill of 512 tokens, BF16", results, "ours", "transformers", "llama", token=token)
+    yield versus(
+        "Prefill of 512 tokens, BF16", results, "ours", "transformers", "llama", token=token
+    )
 
 
 def batch(bench: Bench) -> Findings:

@@ -38,13 +38,18 @@ def bulk(base, tmp_path, monkeypatch):
     write_rows(tmp_path / "rows.jsonl")
 
     def generate(*flags, model=base, data="rows.jsonl", **options):
-        return run("generate", model, "--data", data, "--out", "out.jsonl", *FOUR, *flags, **options)
+        return run(
+            "generate", model, "--data", data, "--out", "out.jsonl", *FOUR, *flags, **options
+        )
 
     return generate
 
 
 def test_each_row_is_asked_as_training_would_put_it(bulk, base, tmp_path):
-    system, hello = {"role": "system", "content": "Be brief"}, {"role": "assistant", "content": "Hi"}
+    system, hello = (
+        {"role": "system", "content": "Be brief"},
+        {"role": "assistant", "content": "Hi"},
+    )
     asked = [
         ({"prompt": "One", "id": 7}, [user("One")]),
         ({"question": "Two", "answer": "2", "system": "Be brief"}, [system, user("Two")]),

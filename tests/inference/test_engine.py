@@ -257,7 +257,9 @@ def test_log_probabilities_are_the_models_own(each_cache, options):
 def test_texts_are_scored_after_prompts(each_cache, fed):
     model, texts = each_cache, ["yes", "", "not at all"]
     for text, found in zip(texts, model.score(texts, prompt=OPENING), strict=True):
-        np.testing.assert_allclose(found, model.score(OPENING + text)[len(OPENING) - 1 :], atol=2e-3)
+        np.testing.assert_allclose(
+            found, model.score(OPENING + text)[len(OPENING) - 1 :], atol=2e-3
+        )
     fed.clear()
     chats = [[{"role": "user", "content": words}] for words in (OPENING + "A", OPENING + "B")]
     first, second = model.score("yes", chats)

@@ -255,7 +255,10 @@ CALL = '<tool_call>{"name": "time", "arguments": {"city": "Oslo"}}</tool_call>'
     ("written", "parts"),
     [
         ("Plain.", ("Plain.", None, [], "stop")),
-        (f"<think>Hm</think> So: {CALL}", ("So:", "Hm", [("time", {"city": "Oslo"})], "tool_calls")),
+        (
+            f"<think>Hm</think> So: {CALL}",
+            ("So:", "Hm", [("time", {"city": "Oslo"})], "tool_calls"),
+        ),
         ("<think>" + "Hm" * 99, ("", "Hm" * 46 + "H", [], "length")),
     ],
 )

@@ -100,7 +100,10 @@ def exact_match(model: ZeroPoint, data: Dataset, columns: Columns, keywords: Key
         if isinstance(reply, ZeroPointError):
             faults.add(question, reply)
             continue
-        found, calls = reply.completion(), [call["function"] for call in answer.get("tool_calls", ())]
+        found, calls = (
+            reply.completion(),
+            [call["function"] for call in answer.get("tool_calls", ())],
+        )
         is_alike = found.text.strip() == split_reasoning(answer["content"])[1].strip()
         right += is_alike and found.tool_calls == [(x["name"], x["arguments"]) for x in calls]
     faults.report(total)

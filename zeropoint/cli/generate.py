@@ -37,7 +37,9 @@ _BULK_FLAGS = ("data", "out", "overwrite", "prompt_column", "text_column", "enco
     help="A JSONL file for the rows of --data, each with its output. A stopped run goes on in it.",
 )
 @click.option("--overwrite", is_flag=True, help="Start FILE again.")
-@click.option("--prompt-column", help="The column of prompts.  [default: prompt, or a name like it]")
+@click.option(
+    "--prompt-column", help="The column of prompts.  [default: prompt, or a name like it]"
+)
 @click.option("--text-column", help="Or one of plain text, to continue.  [default: text]")
 @encoding_flag
 @click.option("--batch-size", type=int, help="The most rows in flight.  [default: 32, if they fit]")

@@ -56,4 +56,6 @@ def command(
     click.echo(f"  KL to the original    {lost.kl:.4f}")
     click.echo(f"  Same likeliest token  {lost.same_top:.1%}")
     if data:
-        click.echo(f"  Perplexity            {lost.perplexity:.2f}, from {lost.original_perplexity:.2f}")
+        click.echo(
+            f"  Perplexity            {lost.perplexity:.2f}, from {lost.original_perplexity:.2f}"
+        )

@@ -208,7 +208,9 @@ class Cache:
             # The last snapshot is enough for a prompt that branches off near the end.
             shorter = zip(self.snapshots, self.lengths, strict=True)
             latest = [[x for x in row if x.length < length][-1:] for row, length in shorter]
-            cache_files.write(path, self.origin, self.dtype, self.notes, self.tokens, layers, latest)
+            cache_files.write(
+                path, self.origin, self.dtype, self.notes, self.tokens, layers, latest
+            )
 
     def load(self, file: cache_files.CacheFile) -> None:
         """Fill this new cache, which has the file's number of rows and its dtype."""

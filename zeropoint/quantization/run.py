@@ -165,5 +165,7 @@ def _compare(
     targets = ids[:, 1:].ravel()
     return divergence(
         (exact[rows] @ head.T, model.lm_head(Tensor(rounded[rows])).data, targets[rows])
-        for rows in (np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE))
+        for rows in (
+            np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE)
+        )
     )
