@@ -1,4 +1,4 @@
-"""Time a training step beside PyTorch eager, for an MLP, recurrent networks and a convolutional one.
+"""Time a training step beside PyTorch eager, for dense, recurrent and convolutional networks.
 
     python scripts/benchmark_framework.py [--rounds 5] [--models mlp gru lstm bilstm cnn]
 

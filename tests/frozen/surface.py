@@ -33,7 +33,12 @@ def present():
 
 
 def is_kept(line, lines):
-    """Whether `line` is there, perhaps with more optional parameters at its end, or before `**`."""
+    """Whether `line` is there, perhaps with more optional parameters at its end, or before `**`.
+
+    A command's last argument may also have become optional.
+    """
+    if re.sub(r"^(\$ zeropoint \w+[ A-Z]*) ([A-Z]+)$", r"\1 [\2]", line) in lines:
+        return True
     opening, ending = re.fullmatch(r"(.*?)((?:, \*\*\w+)?\)|)", line).groups()
     more = (
         re.escape(opening) + r"((, |(?<=\())(\*|\w+=(\([^)]*\)|[^,]+)))+" + re.escape(ending or ")")

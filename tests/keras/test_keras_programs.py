@@ -81,7 +81,8 @@ def test_a_run_resumes_inside_an_epoch_with_the_same_bits(tmp_path):
     ]:
         with pytest.raises(ZeroPointError, match=message):
             fit(model, Checkpoint(tmp_path), **options)
-    assert fit(resumed := text_model(), Checkpoint(tmp_path)) == expected
+    resumed = text_model()
+    assert fit(resumed, Checkpoint(tmp_path)) == expected
     assert_same_weights(resumed, whole)
     for copy in Model.load(tmp_path), pickle.loads(pickle.dumps(whole)):
         np.testing.assert_array_equal(copy.predict(TEXTS), whole.predict(TEXTS))

@@ -136,7 +136,7 @@ def write_answers(
     out: Path,
     overwrite: bool,
 ) -> None:
-    """Write each of the `total` rows to `out` with its `output`, after those that it has already."""
+    """Write each of the `total` rows to `out` with its `output`, after those that it has."""
     given = {**keywords, "text_column": columns.text, "prompt_column": columns.prompt}
     settings = {key: x for key, x in given.items() if x is not None and key not in _SPEED_ONLY}
     settings["model"] = model._origin().weights

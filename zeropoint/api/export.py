@@ -4,7 +4,7 @@ import functools
 import tempfile
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def export(model: ZeroPoint, path: str | PathLike[str], kind: str | None = None)
     weights = {name: weight for name, weight in weights.items() if ".adapter." not in name}
     # The type of each quantized weight that has one, unless an adapter takes it off that grid.
     grids = {
-        name: None if id(weight) in adapted else own_type(weight.data)
+        name: None if id(weight) in adapted else own_type(cast(QuantizedMatrix, weight.data))
         for name, weight in weights.items()
         if isinstance(weight.data, QuantizedMatrix)
     }

@@ -195,7 +195,10 @@ class ZeroPoint(Pretrained):
     def score(self, text: str, prompt: str | Messages | None = None) -> np.ndarray: ...
 
     @overload
-    def score(self, text: str | list[str], prompt: Any = None) -> list[np.ndarray]: ...
+    def score(self, text: list[str], prompt: Any = None) -> list[np.ndarray]: ...
+
+    @overload
+    def score(self, text: str, prompt: list[str] | list[Messages]) -> list[np.ndarray]: ...
 
     def score(self, text: str | list[str], prompt: Any = None) -> np.ndarray | list[np.ndarray]:
         """The log-probability of each token of `text`: after its first, or after a `prompt`.
@@ -206,7 +209,7 @@ class ZeroPoint(Pretrained):
         if all(are_lists) and len(text) != len(prompt):
             raise ZeroPointError(f"There are {len(text)} texts, and {len(prompt)} prompts.")
         count = len(text) if are_lists[0] else len(prompt) if are_lists[1] else 1
-        texts = text if are_lists[0] else [text] * count
+        texts: Sequence[Any] = text if are_lists[0] else [text] * count
         if are_lists[1]:
             prompts: Iterable[Prompt | None] = map(encoder.either, prompt)
         else:
@@ -256,7 +259,7 @@ class ZeroPoint(Pretrained):
         """The cache that `cache.save` wrote, which must be from these weights and this config."""
         file = CacheFile(path)
         if file.origin is not None:
-            then, now = self._architecture.defaults | dict(file.origin.config), self.config
+            then, now = {**self._architecture.defaults, **file.origin.config}, self.config
             changed = Settings(
                 {key: True for key in then | now if then.get(key) != now.get(key)}, ""
             )

@@ -23,6 +23,7 @@ _COMMANDS = [
     "embed",
     "convert",
     "compare",
+    "quantize",
     "merge",
     "export",
     "push",

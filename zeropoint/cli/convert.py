@@ -6,13 +6,10 @@ from typing import Any
 import click
 
 from zeropoint.api.language_model import ZeroPoint
-from zeropoint.base.errors import ZeroPointError
 from zeropoint.cli.options import PathsCommand, base_flag, data_flag, encoding_flag, source_flags
 from zeropoint.conversion import Plan, convert, save_parameters
 from zeropoint.conversion.progress import remove_progress
 from zeropoint.data.files import select_data
-from zeropoint.hub.folders import staged
-from zeropoint.hub.layout import checkpoint_files
 from zeropoint.training.run_folder import RunFolder
 
 _ARMS = {
@@ -56,7 +53,7 @@ def command(
     """
     plan, dataset, folder = Plan(**flags), select_data(data, "train", encoding), RunFolder(out)
     with folder.claimed():
-        _check_folder(folder.path, overwrite)
+        folder.check_room_for_model(overwrite)
         original = ZeroPoint.from_pretrained(
             model, revision=revision, subfolder=subfolder, base=base
         )
@@ -69,11 +66,3 @@ def command(
     click.echo("Held-out perplexity")
     for arm, name in _ARMS.items():
         click.echo(f"  {name:<34}{result.recipe['perplexity'][arm]:.2f}")
-
-
-def _check_folder(folder: Path, overwrite: bool) -> None:
-    """Find out now, and not after the fit, if the result can't go there."""
-    if not overwrite and (checkpoint_files(folder) or any(folder.glob("*.safetensors"))):
-        raise ZeroPointError(f"{folder} holds a model. Give another folder, or --overwrite.")
-    with staged(folder):
-        pass

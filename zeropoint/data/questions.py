@@ -9,11 +9,18 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.data.columns import Columns, find_column
 from zeropoint.data.decoding import TextFile
 from zeropoint.data.files import Data, Input, open_inputs
-from zeropoint.data.records import Conversation, Skipped, as_conversation, read_records, row_layout
+from zeropoint.data.records import (
+    Conversation,
+    Skipped,
+    as_conversation,
+    is_written_messages,
+    read_records,
+    row_layout,
+)
 from zeropoint.data.report import Report
 from zeropoint.data.rows import MissingHeaderError, Row, holds_rows, read_rows
 from zeropoint.text.messages import Message
-from zeropoint.text.values import cell_text
+from zeropoint.text.values import cell_text, from_json
 
 _ANSWER_COLUMNS = ("completion", "response", "answer", "output")
 
@@ -71,7 +78,7 @@ def _asked(source: Input, row: Row, columns: Columns) -> str | Conversation:
     if "prompt" not in parts and "messages" not in parts:
         raise ZeroPointError(f"it has answers, but no prompt. {_advice()}")
     for part in "prompt", "input":  # The answer, which may be absent, must not decide their kind.
-        if written_messages(parts.get(part)):
+        if is_written_messages(parts.get(part)):
             parts[part] = from_json(parts[part], part)
     try:
         conversation = as_conversation(parts | {"completion": "?"}, row.place, [])

@@ -74,7 +74,7 @@ class Preference:
         return self.chosen.kind() | self.rejected.kind()
 
 
-class _Skipped(Exception):
+class Skipped(Exception):
     """A row has nothing to learn. The message says so, for the report."""
 
 
@@ -110,11 +110,11 @@ def _row_records(
             report.count("left out, as the label is false", row.place)
             continue
         doubts: list[str] = []
-        read = _text if "text" in parts else _preference if "chosen" in parts else _conversation
+        read = _text if "text" in parts else _preference if "chosen" in parts else as_conversation
         try:
             with located(report, row.place):
                 record = read(parts, row.place, doubts)
-        except _Skipped as reason:
+        except Skipped as reason:
             report.count(str(reason), row.place)
             continue
         for doubt in dict.fromkeys(doubts):
@@ -130,7 +130,7 @@ def _recognised_rows(
     try:
         for row in read_rows(source, columns.is_header, report):
             with located(report, row.place):
-                layout = _by_values(_layout(columns, row, isinstance(source, ArrowFile)), row)
+                layout = row_layout(source, row, columns)
             if layout is None:
                 found = found or f"{row.place} has {listing(map(repr, row.values), 10) or 'none'}"
                 report.count(_UNRECOGNISED, row.place)
@@ -151,10 +151,15 @@ def _recognised_rows(
         )
 
 
-def _layout(columns: Columns, row: Row, has_every_column: bool) -> dict[str, str] | None:
-    """Where rows of several kinds share their columns, those with values say which this one is."""
-    filled = [name for name, x in row.values.items() if x is not None] if has_every_column else []
-    return (filled and columns.recognise(filled)) or columns.recognise(list(row.values))
+def row_layout(source: Input, row: Row, columns: Columns) -> dict[str, str] | None:
+    """Which column holds each part of `row`.
+
+    In Arrow, rows of all kinds have every column, so those with values say which this one is.
+    """
+    is_arrow = isinstance(source, ArrowFile)
+    filled = [name for name, x in row.values.items() if x is not None] if is_arrow else []
+    layout = (filled and columns.recognise(filled)) or columns.recognise(list(row.values))
+    return _by_values(layout, row)
 
 
 def _by_values(layout: dict[str, str] | None, row: Row) -> dict[str, str] | None:
@@ -174,7 +179,7 @@ def _by_values(layout: dict[str, str] | None, row: Row) -> dict[str, str] | None
 
 def _text(parts: dict[str, Any], place: str, doubts: list[str]) -> Text:
     if not (text := cell_text(parts["text"], "text")).strip():
-        raise _Skipped(_EMPTY)
+        raise Skipped(_EMPTY)
     starts = range(0, len(text), CHUNK_CHARACTERS)
     return Text((text[start : start + CHUNK_CHARACTERS] for start in starts), place)
 
@@ -182,22 +187,22 @@ def _text(parts: dict[str, Any], place: str, doubts: list[str]) -> Text:
 def _preference(parts: dict[str, Any], place: str, doubts: list[str]) -> Preference:
     answers = [parts["chosen"], parts["rejected"]]
     # A table holds messages as JSON text, and an answer may be a single one.
-    if all(isinstance(x, str) and _is_written(f"[{x.lstrip(' [')}") for x in answers):
+    if all(isinstance(x, str) and is_written_messages(f"[{x.lstrip(' [')}") for x in answers):
         answers = [from_json(answer, "answer") for answer in answers]
-    if _is_written(parts.get("prompt")):
+    if is_written_messages(parts.get("prompt")):
         parts = parts | {"prompt": from_json(parts["prompt"], "prompt")}
     answers = [[answer] if _is_messages([answer]) else answer for answer in answers]
     if is_raw := "prompt" not in parts and all(isinstance(answer, str) for answer in answers):
         if not (prompt := _shared_words(*answers)).strip():
-            raise _Skipped("skipped, as there is no prompt, and the answers begin with none")
+            raise Skipped("skipped, as there is no prompt, and the answers begin with none")
         parts, answers = parts | {"prompt": prompt}, [x[len(prompt) :] for x in answers]
-    sides = [_conversation(parts | {"completion": answer}, place, doubts) for answer in answers]
+    sides = [as_conversation(parts | {"completion": answer}, place, doubts) for answer in answers]
     pairs = list(zip(*(side.messages for side in sides), strict=False))
     shared = next((n for n, (one, other) in enumerate(pairs) if one != other), None)
     if shared is None:
-        raise _Skipped("skipped, as the answers don't differ")
+        raise Skipped("skipped, as the answers don't differ")
     if any(message["role"] != "assistant" for message in pairs[shared]):
-        raise _Skipped("skipped, as the two answers follow different prompts")
+        raise Skipped("skipped, as the two answers follow different prompts")
     chosen, rejected = (
         replace(x, messages=_as_context(x.messages[:shared]) + x.messages[shared:], is_raw=is_raw)
         for x in sides
@@ -212,9 +217,9 @@ def _shared_words(one: str, other: str) -> str:
     return shared if end < 0 else shared[:end]
 
 
-def _conversation(parts: dict[str, Any], place: str, doubts: list[str]) -> Conversation:
+def as_conversation(parts: dict[str, Any], place: str, doubts: list[str]) -> Conversation:
     sides = {part: parts.get(part) for part in ("prompt", "completion")}
-    written = list(filter(_is_written, sides.values()))
+    written = list(filter(is_written_messages, sides.values()))
     if len(written) == len(sides):  # That is how a table holds them.
         parts = parts | {part: from_json(text, part) for part, text in sides.items()}
     elif written:  # It may be the task to read or to write such JSON.
@@ -241,7 +246,7 @@ def _conversation(parts: dict[str, Any], place: str, doubts: list[str]) -> Conve
     turns = [message for message in messages if message["role"] in ("user", "assistant")]
     # The answers after a turn that says nothing would make no sense.
     if not messages or not all(turn["content"].strip() or "tool_calls" in turn for turn in turns):
-        raise _Skipped(_EMPTY)
+        raise Skipped(_EMPTY)
     if isinstance(system := plain(parts.get("system")), list):
         system = _messages([{"role": "system", "content": system}], doubts)[0]["content"]
     system = cell_text(system, "system message")
@@ -283,7 +288,7 @@ def _history(value: Any) -> list[Any] | None:
     return [{"role": r, "content": x} for turn in turns for r, x in zip(roles, turn, strict=True)]
 
 
-def _is_written(value: Any) -> bool:
+def is_written_messages(value: Any) -> bool:
     """Whether `value` is messages as JSON text."""
     return isinstance(value, str) and _WRITTEN_MESSAGES.match(value) is not None
 

@@ -50,7 +50,7 @@ def conv2d_transpose(
 
     With "same" padding, it multiplies the size by the stride.
     """
-    kernel, window = weight.data, weight.shape[:2]
+    kernel, window = weight.data, (weight.shape[0], weight.shape[1])
     if x.shape[3:] != kernel.shape[3:]:
         raise shape_error("conv2d_transpose", x=x, weight=weight)
     values = x.data.astype(np.result_type(x.data, kernel), copy=False)

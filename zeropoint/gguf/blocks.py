@@ -14,7 +14,9 @@ from zeropoint.kernels.formats import BLOCK, QuantizedMatrix, row_tiles
 Parts = tuple[np.ndarray, ...]
 
 # The values that the 4-bit codes of IQ4_NL and IQ4_XS stand for.
-_LEVELS = np.int8([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
+)
 
 
 def _fields(packed: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -131,7 +133,8 @@ def decode(rows: np.ndarray, kind: str, block_bytes: int) -> QuantizedMatrix:
     decoder, bits = BLOCK_TYPES[kind]
     tiles = [decoder(rows[tile].reshape(-1, block_bytes)) for tile in row_tiles(rows, 1 << 17)]
     parts = [np.concatenate(part).reshape(len(rows), -1) for part in zip(*tiles, strict=True)]
-    return QuantizedMatrix.pack(*parts, bits=bits)
+    codes, scales, offsets, *_ = *parts, None
+    return QuantizedMatrix.pack(codes, scales, offsets, bits)
 
 
 def own_type(matrix: QuantizedMatrix) -> str | None:

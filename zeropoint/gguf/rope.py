@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from zeropoint.base.settings import Settings
-from zeropoint.models.layers import rope_frequencies
+from zeropoint.models.rope import rope_frequencies
 
 
 def rope_metadata(

@@ -160,16 +160,16 @@ def _byte_level(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {"model": "gpt2", "pre": name, "merges": merges, "normalizer.nfc": nfc}
 
 
-def _patterns(step: Mapping[str, Any]) -> list[str | None]:
-    """What a step of a pre-tokenizer splits by. None stands for anything but a pattern."""
+def _patterns(step: Mapping[str, Any]) -> list[str]:
+    """What a step of a pre-tokenizer splits by. "" stands for anything but a pattern."""
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return [_GPT2] * step["use_regex"]
     if step["type"] == "Digits" and step["individual_digits"]:
         return [r"\p{N}"]
     # Each whole pattern matches all of a text, so to keep only its matches is to isolate them.
     if (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
-        return [step["pattern"].get("Regex")]
-    return [None]
+        return [step["pattern"].get("Regex", "")]
+    return [""]
 
 
 def _sentencepiece(

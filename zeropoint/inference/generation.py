@@ -50,7 +50,8 @@ class Generation:
 
     def __init__(self, engine: Engine, reply: Reply) -> None:
         self.reply, self.prefill_seconds, self.decode_seconds = reply, 0.0, 0.0
-        self._engine, self._cache_uses, self._is_over = engine, None, False
+        self._engine, self._is_over = engine, False
+        self._cache_uses: int | None = None
         request = reply.request
         with engine.cache.locked():
             self._reusable = engine.cache.reusable(0, request.tokens[: request.awaited.start])

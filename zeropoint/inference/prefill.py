@@ -8,6 +8,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,7 @@ def prefill(
     def read(chunk: slice, in_turn: Iterable[Any]) -> np.ndarray:
         before, after = (np.clip(at - offsets, 0, count) for at in (chunk.start, chunk.stop))
         context = ForwardContext.of(start + before, after - before, ids[:, chunk].shape)
-        context.last = last
-        return decoder.hidden_states(ids[:, chunk], context, in_turn).data
+        return decoder.hidden_states(ids[:, chunk], replace(context, last=last), in_turn).data
 
     if not suits_pipeline(time, len(layers)):
         return read(slice(0, time), layers)

@@ -122,7 +122,8 @@ class Predictor:
 
     def _packed(self, tokens: dict[int, list[int]], cache: Cache) -> dict[int, np.ndarray]:
         """One pass over all rows' tokens, laid end to end, so that matmuls see no padding."""
-        ids, count, spans = [], np.zeros_like(cache.lengths), {}
+        ids: list[int] = []
+        count, spans = np.zeros_like(cache.lengths), {}
         for row, new in tokens.items():
             spans[row], count[row] = slice(len(ids), len(ids) + len(new)), len(new)
             ids += new
@@ -140,7 +141,7 @@ class Predictor:
             passes.append(
                 (single, slice(0, min(_recorded_size(max(single) + 1), len(cache.tokens))))
             )
-        hidden = {}
+        hidden: dict[int, np.ndarray] = {}
         for fed, rows in passes:
             batch = [fed.get(row, []) for row in range(rows.start, rows.stop)]
             with cache.advancing(fed):

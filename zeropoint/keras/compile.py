@@ -77,7 +77,7 @@ class ClassWeights:
                 raise ZeroPointError("class_weight needs one class for each label, as in one-hot.")
             target = target.argmax(axis=-1) if target.shape[-1] > 1 else target[..., 0]
         classes, places = np.unique(np.round(target.astype(float)), return_inverse=True)
-        return np.float32([self.weights.get(int(label), 1) for label in classes])[places]
+        return np.array([self.weights.get(int(label), 1) for label in classes], np.float32)[places]
 
 
 def _whole(label: Any) -> Any:

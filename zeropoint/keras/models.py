@@ -30,9 +30,7 @@ class Model(plain.Model):
         mode = {"training": self.training} if "training" in keywords_of(call)[0] else {}
         return call(self, x, **mode)
 
-    def compile(  # type: ignore[override]
-        self, optimizer: Any = "rmsprop", loss: Any = None, **options: Any
-    ) -> None:
+    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, **options: Any) -> None:
         """`options` are `metrics` and `loss_weights`."""
         if loss is None:
             raise ZeroPointError('compile needs a loss, as in model.compile("adam", loss="mse").')
@@ -44,7 +42,7 @@ class Model(plain.Model):
         """`validation_split` holds out the last rows."""
         return super().fit(x, y, epochs, batch_size, **options)
 
-    def evaluate(  # type: ignore[override]
+    def evaluate(
         self,
         x: Any,
         y: Any = None,

@@ -36,7 +36,8 @@ class QuantizedMatrix:
     ) -> None:
         self.shape, self.codes, self.scales = tuple(shape), codes, scales
         self.offsets: np.ndarray | None = offsets
-        self.bits, self.dtype = (8, INT8) if codes.dtype == np.int8 else (4, INT4)
+        self.bits = 8 if codes.dtype == np.int8 else 4
+        self.dtype: np.dtype = INT8 if self.bits == 8 else INT4
         self.padded_width = _round_up(shape[1], BLOCK)
         self.block = self.padded_width // scales.shape[1]
 
@@ -47,7 +48,7 @@ class QuantizedMatrix:
         """From signed codes (out, in), and scales and offsets (out, blocks)."""
         shape, width = codes.shape, _round_up(codes.shape[1], BLOCK)
         codes = _padded(codes.astype(np.int8, copy=False), width)
-        words = codes.view(np.uint32)  # of four inputs each
+        words: np.ndarray = codes.view(np.uint32)  # of four inputs each
         if bits == 4:
             nibbles = (words & 0x0F0F0F0F) ^ 0x08080808
             words = nibbles[:, 0::2] | nibbles[:, 1::2] << 4

@@ -362,4 +362,4 @@ class Cache:
             return
         targets = cast(LayerCache, self.layers[index]).state_dict()
         for name, values in cast(LayerCache, state).state_dict().items():
-            targets[name][row, *map(slice, values.shape[1:])] = values[0]
+            targets[name][row : row + 1][tuple(slice(size) for size in values.shape)] = values

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.models.attention import Attention, ForwardContext
+from zeropoint.models.attention import ForwardContext
 from zeropoint.models.cache import Cache, State, set_dtype
 from zeropoint.models.rope import Rope
 from zeropoint.nn import Embedding, Module
@@ -20,7 +21,7 @@ from zeropoint.nn.recompute import recomputed_layer
 class DecoderBlock(Module):
     """One layer. A family defines `forward(x, context, cache)`, from x to the next x."""
 
-    self_attn: Attention
+    self_attn: Any  # an `Attention`, or a family's own module with a `mixer`
 
     def new_cache(self, batch_size: int) -> State:
         return self.self_attn.mixer.new_state(batch_size)
@@ -71,7 +72,7 @@ class Decoder(Module):
         def run(ids: np.ndarray, count: np.ndarray) -> Tensor:
             self.check_length(count.max())
             context = ForwardContext.after(np.zeros_like(count), count, ids.shape[1])
-            context.last = count - 1
+            context = replace(context, last=count - 1)
             layers = [partial(recomputed_layer, x) if self.recompute else x for x in self.layers]
             return self.hidden_states(ids, context, [(layer, None) for layer in layers])
 

@@ -35,7 +35,7 @@ class Criterion(Remembered):
 
     _sparse = False
     per_example = True  # whether each example is scored apart from the rest of its batch
-    _neutral_keywords: ClassVar = {"axis": (-1,)}
+    _neutral_keywords: ClassVar[dict[str, tuple]] = {"axis": (-1,)}
 
     @keras_keywords
     def __init__(self) -> None:
@@ -296,7 +296,7 @@ class FunctionLoss(Loss):
                 "A loss function that gives the mean can't be weighted. Write it as "
                 "function(y_true, y_pred), and give a loss for each example."
             )
-        result = self.function(target, pred)  # type: ignore[arg-type]
+        result = self.function(target, pred)
         checks.instance("What a loss function gives", result, Tensor, "a Tensor")
         return result
 

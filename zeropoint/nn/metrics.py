@@ -165,7 +165,7 @@ class _AtThreshold(_Counted):
         if self.class_id is not None:
             checks.integer("class_id", self.class_id, 0, pred.shape[-1] - 1)
             pred, target = pred[..., self.class_id], target[..., self.class_id]
-        threshold = np.float32([0.5 if self.thresholds is None else self.thresholds])
+        threshold = np.array([0.5 if self.thresholds is None else self.thresholds], np.float32)
         return Confusion.count(self._kind, pred, target == 1, threshold)
 
 
@@ -184,7 +184,10 @@ class Recall(_AtThreshold):
 class AUC(_Counted):
     """The area under the "ROC" or the precision-recall ("PR") curve, from even thresholds."""
 
-    _neutral_keywords: ClassVar = {"summation_method": ("interpolation",), "multi_label": (False,)}
+    _neutral_keywords: ClassVar[dict[str, tuple]] = {
+        "summation_method": ("interpolation",),
+        "multi_label": (False,),
+    }
 
     @keras_keywords
     def __init__(

@@ -185,7 +185,7 @@ class LSTM(_Recurrent):
 
 def _open_forget_gate(shape: Shape, rng: "np.random.Generator") -> np.ndarray:
     """An LSTM's first bias. It starts out remembering, so gradients reach far back."""
-    return np.repeat(np.float32([0, 1, 0, 0]), shape[0] // 4)
+    return np.repeat(np.array([0, 1, 0, 0], np.float32), shape[0] // 4)
 
 
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -115,7 +115,9 @@ class TextVectorization(Layer):
                 f"{self.max_tokens}."
             )
         idf = None if idf_weights is None else np.asarray(idf_weights, np.float32)
-        if np.shape(idf) != ((len(given),) if self.output_mode == "tf_idf" else ()):
+        if (() if idf is None else idf.shape) != (
+            (len(given),) if self.output_mode == "tf_idf" else ()
+        ):
             raise ZeroPointError('Give idf_weights, one a token, with output_mode="tf_idf" alone.')
         if idf is not None and not has_special:
             idf = np.insert(idf, 0, idf.mean())
@@ -148,8 +150,8 @@ class TextVectorization(Layer):
             return ids if texts.ndim else ids[0]
         width = self.max_tokens if self.pad_to_max_tokens else None
         counts = np.zeros((len(rows), width or len(self._ids)), np.float32)
-        for target, row in zip(counts, rows, strict=True):
-            np.add.at(target, row, 1)
+        for count, row in zip(counts, rows, strict=True):
+            np.add.at(count, row, 1)
         if self.output_mode == "multi_hot":
             np.minimum(counts, 1, out=counts)
         elif self._idf is not None:

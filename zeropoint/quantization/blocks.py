@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from zeropoint.autograd import Tensor
-from zeropoint.kernels.formats import Matrix, dequantize
+from zeropoint.kernels.formats import dequantize
 from zeropoint.kernels.numpy.matmul import linear
 from zeropoint.models.attention import ForwardContext
 from zeropoint.nn import Module
@@ -34,7 +35,7 @@ def calibrate(
     Each projection is rounded as the pass reaches it, so it makes up for all that came before.
     """
     exact_inputs: dict[int, np.ndarray] = {}
-    rounded: list[tuple[Linear, Matrix]] = []
+    rounded: list[tuple[Linear, Any]] = []
     latest: tuple[Tensor, Inputs] | None = None  # Fused projections share theirs.
 
     def note(layer: Linear, x: Tensor, result: np.ndarray) -> None:

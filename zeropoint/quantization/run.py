@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from zeropoint.api.checkpoint import Checkpoint
+from zeropoint.api.checkpoint import Checkpoint, open_weights
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.autograd import Tensor, no_grad
 from zeropoint.base import checks
@@ -17,7 +17,6 @@ from zeropoint.base.machine import require_memory
 from zeropoint.base.notices import notice
 from zeropoint.base.threads import using_threads
 from zeropoint.data import Columns, Data, load_examples
-from zeropoint.hub.tensors import TensorFiles
 from zeropoint.kernels.formats import DTYPES, QuantizedMatrix
 from zeropoint.nn import Module, lora
 from zeropoint.nn.linear import Linear, fused_groups
@@ -99,14 +98,14 @@ class _Original:
     """Gives parts of a model that was rounded on loading their stored weights again."""
 
     def __init__(self, model: ZeroPoint, found: Checkpoint, dtype: np.dtype) -> None:
-        self._files, self._names, self._dtype = TensorFiles(found.base), model._spec.names, dtype
+        self._files, self._names, self._dtype = open_weights(found.base), model._spec.names, dtype
         written = model._match_weights(self._files, found.base.name)
         stored = {id(p): self._names.stored(name) for name, p in model.named_parameters()}
         self._places = {key: (x, written[x]) for key, x in stored.items() if x in written}
 
     @contextmanager
     def restored(self, part: Module) -> Iterator[None]:
-        """As float32, with adapters merged in. What is not rounded by the end is rounded plainly."""
+        """As float32, with adapters merged in. What is left so at the end is rounded plainly."""
         matrices = [p for p in part.parameters() if p._quantizable]
         for parameter in matrices:
             name, written = self._places[id(parameter)]

@@ -17,7 +17,8 @@ def from_data(
     if not len((parts := examples.split(_HELD_OUT_SHARE, seed))[1]):
         raise ZeroPointError(
             f"The data has {examples.target_count:,} tokens, too few to hold some out. Give at "
-            f"least two rows, or more than {length:,} tokens of text; {sequences * length:,} is best."
+            f"least two rows, or more than {length:,} tokens of text. "
+            f"{sequences * length:,} is best."
         )
     rng = np.random.default_rng(seed)
     kept, held_out = parts

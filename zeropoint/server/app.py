@@ -109,7 +109,7 @@ class Routes:
 def new_server(models: Models, access: Access, max_queue: int) -> uvicorn.Server:
     """A server to `run` on a listening socket. At SIGTERM or Ctrl+C, it ends its requests first."""
     routes = Routes(models, Places(max_queue))
-    posts = {
+    posts: dict[str, Callable[..., Any]] = {
         "/v1/chat/completions": routes.chat,
         "/v1/completions": routes.completions,
         "/v1/embeddings": partial(routes.encode, encoding.embeddings),

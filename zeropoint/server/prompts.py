@@ -95,7 +95,8 @@ def _is_ids(value: Any) -> bool:
 
 def _keywords(fields: Fields, max_new_tokens: int | None) -> Any:
     """The keywords of `generate` that the request amounts to."""
-    keywords = {key: fields.get(key, None) for key in (*_OUR_OWN, *_CONSTRAINTS)} | {
+    keywords: dict[str, Any] = {key: fields.get(key, None) for key in (*_OUR_OWN, *_CONSTRAINTS)}
+    keywords |= {
         "max_new_tokens": max_new_tokens,
         "temperature": fields.between("temperature", 0, 2),
         "top_p": fields.between("top_p", 0, 1),

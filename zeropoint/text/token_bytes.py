@@ -31,7 +31,7 @@ def _each_token(tokenizer: Tokenizer) -> Iterator[bytes]:
         text = decode([first, token])[skipped:]
         data = text.encode()
         if REPLACEMENT_CHARACTER in text:
-            spelling = backend.id_to_token(token)
+            spelling = backend.id_to_token(token) or ""
             if byte := _FALLBACK.fullmatch(spelling):
                 data = bytes.fromhex(byte[1])
             else:

@@ -144,14 +144,14 @@ def certain_parts(
     reply: str, prompt: str = "", tools: Sequence[Mapping[str, Any]] | None = None
 ) -> tuple[str, str]:
     """How the text and the reasoning of `parse_reply` will begin, however `reply` goes on."""
-    reasoning: str | None = ""
+    reasoning = ""
     if THINK.startswith(reply.lstrip()):
         return "", ""
     if prompt.rstrip().endswith(THINK) or reply.lstrip().startswith(THINK):
-        reasoning, reply = split_reasoning(reply)
-        if reasoning is None:
+        finished, reply = split_reasoning(reply)
+        if finished is None:
             return "", _before(reply.lstrip().removeprefix(THINK), END_THINK).strip()
-        reply = reply.lstrip()
+        reasoning, reply = finished, reply.lstrip()
     may_be_bare_call = tools and reply.lstrip().startswith(("{", "["))
     return "" if may_be_bare_call else _before(reply, "<tool_call>").rstrip(), reasoning.strip()
 

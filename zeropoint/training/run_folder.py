@@ -13,7 +13,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.launcher import launch
 from zeropoint.base.notices import notice
-from zeropoint.hub.folders import check_config_is_a_models, checked_path, finish_save
+from zeropoint.hub.folders import check_config_is_a_models, checked_path, finish_save, staged
 from zeropoint.hub.layout import (
     ADAPTER_CONFIG,
     STATE,
@@ -68,6 +68,16 @@ class RunFolder:
                 f"Can't write in {self.path}: {error.strerror}. No checkpoint was lost. Make room "
                 "or allow writing there, or use another folder."
             ) from error
+
+    def check_room_for_model(self, overwrite: bool) -> None:
+        """Find out now, and not after long work, if a model can't go here."""
+        if not overwrite and (checkpoint_files(self.path) or any(self.path.glob("*.safetensors"))):
+            raise ZeroPointError(
+                f"{self.path} holds a model. Give another folder, or "
+                f"{checks.option('overwrite', True)}."
+            )
+        with staged(self.path):
+            pass
 
     def holds_model(self) -> bool:
         """Whether there is a model at the top, or a periodic checkpoint."""

@@ -86,7 +86,7 @@ class Gemma(Decoder):
         config.ignore("cache_implementation")
         context = config.integer("max_position_embeddings")
         super().__init__(parts.embedding(), layers, parts.norm(), context)
-        self.embedding_scale = np.float32([math.sqrt(parts.width)])
+        self.embedding_scale = np.array([math.sqrt(parts.width)], np.float32)
         if config.get("final_logit_softcapping", None) is not None:
             self.logit_cap = config.number("final_logit_softcapping", least=1e-6)
 

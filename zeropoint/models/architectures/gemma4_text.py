@@ -132,6 +132,8 @@ class NoCache(LayerCache):
 
 
 class Gemma4(gemma3_text.Gemma):
+    layers: list[Block]  # type: ignore[assignment]
+
     def __init__(self, config: Settings) -> None:
         config.only(enable_moe_block=False)
         config.choice("use_bidirectional_attention", (None, False, "vision"), None)
@@ -149,7 +151,9 @@ class Gemma4(gemma3_text.Gemma):
             self.embed_tokens_per_layer = Embedding(rows, parts.depth * width, parts.initializer)
             self.per_layer_model_proj = parts.linear(parts.width, parts.depth * width)
             self.per_layer_projection_norm = parts.norm(width)
-            self.scales = [np.float32([x]) for x in (math.sqrt(width), parts.width**-0.5, 0.5**0.5)]
+            self.scales = [
+                np.array([x], np.float32) for x in (math.sqrt(width), parts.width**-0.5, 0.5**0.5)
+            ]
         self.unused_weights = tuple(
             f"model.layers.{index}.self_attn.{name}_"
             for index, block in enumerate(self.layers)
@@ -189,7 +193,8 @@ def _blocks(parts: llama.Parts, input_width: int) -> list[DecoderBlock]:
     first = depth - config.integer("num_kv_shared_layers", 0, least=0, most=depth)
     if set(kinds[:first]) != set(kinds):
         config.refuse("num_kv_shared_layers", "the layers before those must be of every type")
-    sizes, blocks = {}, []
+    sizes: dict[str, tuple[int, int]] = {}
+    blocks: list[DecoderBlock] = []
     for index, kind in enumerate(kinds):
         own = _parts_of_layer(parts, index, kind)
         if sizes.setdefault(kind, (own.kv_heads, own.head_dim)) != (own.kv_heads, own.head_dim):

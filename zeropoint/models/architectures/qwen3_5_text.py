@@ -76,7 +76,8 @@ class Block(DecoderBlock):
         self.mlp = parts.mlp()
 
     def new_cache(self, batch_size: int) -> State:
-        return (super() if self.attends else self.linear_attn).new_cache(batch_size)
+        new = super().new_cache if self.attends else self.linear_attn.new_cache
+        return new(batch_size)
 
     def forward(self, x: Tensor, context: ForwardContext, cache: State | None) -> Tensor:
         mix = self.self_attn if self.attends else self.linear_attn

@@ -17,8 +17,8 @@ from zeropoint.data.examples import format_example
 from zeropoint.functional.checks import as_indices, shape_error
 from zeropoint.functional.losses import IGNORED, LOGITS_AT_ONCE
 from zeropoint.models.decoder import Decoder, as_batch
+from zeropoint.models.layers import OutputLayer
 from zeropoint.nn import Parameter
-from zeropoint.nn.linear import Linear
 from zeropoint.text.batching import padded
 from zeropoint.text.tokenizer import Tokenizer
 from zeropoint.training.config import TrainConfig
@@ -30,7 +30,7 @@ class CausalLM(Protocol):
     """A decoder with its output layer."""
 
     model: Decoder
-    lm_head: Linear
+    lm_head: OutputLayer
 
 
 def next_token_loss(
