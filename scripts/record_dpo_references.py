@@ -1,6 +1,6 @@
 """Have TRL's DPOTrainer tokenize some rows and give its loss and gradients on a tiny model.
 
-    python scripts/record_dpo_references.py tests/references/dpo
+    python scripts/record_dpo_references.py tests/training/dpo
 
 The default tests read this record, and so need no PyTorch. The `peers` tests record it anew.
 """

@@ -54,7 +54,7 @@ def compare_with_trl(folder, case):
 
 @pytest.mark.parametrize("case", ["strings", "messages", "lora"])
 def test_the_loss_and_gradients_are_trls(case, backend):
-    compare_with_trl(ROOT / "tests/references/dpo", case)
+    compare_with_trl(ROOT / "tests/training/dpo", case)
 
 
 @pytest.mark.peers

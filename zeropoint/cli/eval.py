@@ -7,9 +7,23 @@ from typing import Any
 
 import click
 
-from zeropoint.api.pretrained import Pretrained
-from zeropoint.cli.options import PathsCommand, data_flag, reading_flags, with_model
+from zeropoint.api import bulk
+from zeropoint.api.language_model import ZeroPoint
+from zeropoint.base.checks import option
+from zeropoint.cli.options import (
+    PathsCommand,
+    check_options,
+    data_flag,
+    generation_flags,
+    reading_flags,
+    with_model,
+)
+from zeropoint.data.columns import Columns
+from zeropoint.data.files import select_data
+from zeropoint.inference.sampling import Keywords
 from zeropoint.training.config import TrainConfig
+
+_GENERATION = sorted(Keywords.__optional_keys__ - {"batch_size"})  # which is the scoring's
 
 
 @click.command("eval", cls=PathsCommand)
@@ -17,14 +31,30 @@ from zeropoint.training.config import TrainConfig
 @data_flag()
 @reading_flags
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def command(load: Callable[[], Pretrained], data: list[Path], as_json: bool, **flags: Any) -> None:
+@click.option(
+    "--exact-match",
+    is_flag=True,
+    help="Also generate each answer, by the flags below, and count those that are exactly right.",
+)
+@generation_flags
+def command(
+    load: Callable[..., Any], data: list[Path], as_json: bool, exact_match: bool, **flags: Any
+) -> None:
     """Score MODEL on your files: on all of a text, and on the answers of pairs and chats.
 
     Rows with chosen and rejected answers add how often the chosen one is the likelier.
     A BERT model is scored on the rows' labels, on anchors and positives, or on masked words.
     """
-    config = TrainConfig.checked(flags)
-    results = load()._evaluate(data, config)
+    options: Any = {key: flags.pop(key) for key in _GENERATION if key in flags}
+    if not exact_match and (stray := [key for key, x in options.items() if x is not None]):
+        raise click.UsageError(f"{option(stray[0])} goes with --exact-match.")
+    check_options(options)
+    config, model = TrainConfig.checked(flags), load(ZeroPoint if exact_match else None)
+    results = model._evaluate(data, config)
+    if exact_match:
+        columns = Columns(config.text_column, config.prompt_column, config.completion_column)
+        rows = select_data(data, "test", config.encoding)
+        results["exact_match"] = bulk.exact_match(model, rows, columns, options)
     width = max(13, *map(len, results)) + 2
     lines = (f"{name + ':':<{width}}{round(value, 4):,}" for name, value in results.items())
     click.echo(json.dumps(results) if as_json else "\n".join(lines))
