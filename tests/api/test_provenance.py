@@ -16,6 +16,12 @@ def card_of(model, folder, **options):
     return (folder / "README.md").read_text()
 
 
+def test_only_what_the_peers_can_load_gets_a_snippet_for_them(tmp_path):
+    assert "transformers import" in card_of(tiny_model(), tmp_path / "plain")
+    assert "transformers" not in card_of(tiny_model(), tmp_path / "rounded", dtype="int4")
+    assert "transformers" not in card_of(tiny_model("zeropoint"), tmp_path / "slots")
+
+
 def section(card, heading):
     found = re.search(rf"## {heading}\n(.*?)\n(## |<!--)", card, re.DOTALL)
     return found and found[1]

@@ -5,7 +5,8 @@ from click.testing import CliRunner
 
 from tests.data.test_parquet import write_parquet
 from tests.models.bert import samples
-from zeropoint import ZeroPointError
+from huggingface_hub import ModelCard
+from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.cli.commands import zeropoint
 from zeropoint.data import read_texts
 from zeropoint.data.files import select_data, training_data
@@ -137,3 +138,11 @@ def test_the_commands_take_an_address(command, base, commit, caplog):
     result = CliRunner().invoke(zeropoint, [*words, "--data", ADDRESS])
     assert result.exit_code == 0, result.output
     assert f"{ADDRESS}/en/t" in caplog.text and ".parquet: Parquet; text from" in caplog.text
+
+
+def test_the_card_names_the_dataset_also_after_another_save(base, commit, tmp_path):
+    ZeroPoint.from_pretrained(base).finetune(ADDRESS, out=tmp_path / "run", steps=1)
+    ZeroPoint.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "copy")
+    for folder in "run", "copy":
+        card = ModelCard.load(tmp_path / folder / "README.md")
+        assert card.data.datasets == ["me/rows"] and "trained on me/rows\n" in card.text

@@ -60,6 +60,11 @@ OPERATIONS = {
     "cross_entropy": (lambda x: F.cross_entropy(x, TARGETS), (2, 3, 5)),
     "linear_cross_entropy": (lambda x, w: F.linear_cross_entropy(x, w, TARGETS), (2, 3, 4), (5, 4)),
     "linear_log_probs": (lambda x, w: losses.linear_log_probs(x, w, TARGETS), (2, 3, 4), (5, 4)),
+    "capped log_probs": (
+        lambda x, w: losses.linear_log_probs(x, w, TARGETS, 0.7),
+        (2, 3, 4),
+        (5, 4),
+    ),
     "capped loss": (lambda x, w: F.linear_cross_entropy(x, w, TARGETS, 0.7), (2, 3, 4), (5, 4)),
 }
 

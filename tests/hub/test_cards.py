@@ -32,6 +32,25 @@ def test_the_client_reads_the_metadata(tmp_path):
     assert "| batch_size | 4 |\n| lr | 0.0002 |\n\n" in text and "135,000,000" in text
 
 
+@pytest.mark.parametrize(
+    ("fields", "title"),
+    [
+        ({}, "llama language model"),
+        ({"base_model": "me/Base", "quantized": "int4"}, "Base language model (int4)"),
+        (
+            {"base_model": "me/Base", "usage": "chat", "adapter": True, "training": {"beta": 0.1}},
+            "Base chat model, tuned by DPO (LoRA adapter)",
+        ),
+        (
+            {"pipeline_tag": "text-classification", "training": {"datasets": "a/b, c/_d"}},
+            r"llama text classifier, trained on a/b and c/\_d",
+        ),
+    ],
+)
+def test_the_title_says_what_the_model_is(fields, title, tmp_path):
+    assert f"\n# {title}\n" in render(tmp_path, **fields)
+
+
 def test_a_card_states_only_what_is_known(tmp_path):
     text = render(tmp_path)
     assert set(ModelCard(text).data.to_dict()) == {"library_name", "pipeline_tag", "tags"}

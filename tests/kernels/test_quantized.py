@@ -119,6 +119,7 @@ def dot_product_module(instructions, bits):
     [
         ("Portable", None),
         ("Avx2", "avx2"),
+        ("Avx512", "avx512bw"),
         ("Vnni256", "avx512vnni"),
         ("Vnni512", "avx512vnni"),
         ("ArmDot", "dotprod"),
@@ -145,3 +146,23 @@ def test_each_set_of_instructions_sums_exactly_even_at_the_extremes(name, featur
     stored = weights + np.int8(8 * (bits == 4))
     dot(sums.ctypes.data, stored.ctypes.data, inputs.ctypes.data)
     np.testing.assert_array_equal(sums, (weights.astype(int) * inputs).sum(axis=(0, 2)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instruction"),
+    [
+        ("aarch64-linux-gnu", "generic", "+dotprod", "sdot"),
+        ("x86_64-linux-gnu", "alderlake", "+avx2,+avxvnni", "vpdpbusd"),
+        ("x86_64-linux-gnu", "skylake-avx512", "+avx2,+avx512bw", "vpmaddubsw"),
+    ],
+)
+def test_other_cpus_get_their_own_dot_products(triple, cpu, features, instruction, bits):
+    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+    try:
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
+    except RuntimeError:
+        pytest.skip(f"This LLVM was built without {triple}.")
+    module = dot_product_module(dot_products.best_for(features), bits)
+    module.triple = triple
+    assert instruction in machine.emit_assembly(module)

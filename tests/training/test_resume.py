@@ -193,3 +193,15 @@ def test_a_failed_push_prints_a_command_that_works(hub, base, tmp_path):
         ZeroPoint.from_pretrained(source).score("Say a") for source in ("me/tuned", out)
     )
     np.testing.assert_array_equal(pushed, local)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_lora_on_a_quantized_base_resumes_exactly(dtype, backend, base, tmp_path):
+    def run(out, **options):
+        settings = {"lora": 2, "steps": 4, "save_every": 2, "batch_size": 2}
+        ZeroPoint.from_pretrained(base, dtype=dtype).finetune(PAIRS, out=out, **settings, **options)
+        return result(out)
+
+    expected, early = run(tmp_path / "whole"), "checkpoints/step-2"
+    shutil.copytree(tmp_path / "whole" / early, tmp_path / "rest" / early)
+    assert run(tmp_path / "rest", resume=True) == expected

@@ -344,6 +344,8 @@ def write(
         write_tensors(staging / name, fixed)
     if spec.tokenizer is not None:
         spec.tokenizer.save(staging)
+    quantized = dtype if dtype in ("int8", "int4") else None
+    needs_our_base = has_adapter and bool(base.gguf_file or quantized_dtype(spec.config))
     card = Card(
         architecture=spec.config["model_type"],
         parameters=sum(parameter.size for parameter in model.parameters()),
@@ -355,5 +357,8 @@ def write(
         evaluation=facts.evaluation if is_exact else {},
         pipeline_tag=spec.pipeline_tag,
         usage=spec.usage,
+        quantized=quantized,
+        fits_peers=not (quantized or needs_our_base or spec.config["model_type"] == "zeropoint"),
+        labels=len(spec.config.get("id2label") or ()),
     )
     write_card(staging, card, existing=folder)

@@ -142,6 +142,7 @@ def push(model: ZeroPoint, path: Path, repo_id: str, **options: Any) -> Any:
         training=facts.training,
         changed_since=facts.changed_since,
         usage="gguf",
+        quantized="GGUF",
     )
     with tempfile.TemporaryDirectory() as folder:
         write_card(folder, card)

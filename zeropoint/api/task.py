@@ -156,7 +156,8 @@ class ModelTask:
 
     def describe(self, settings: Mapping[str, Any], evaluation: Mapping[str, float]) -> None:
         scores = self.objective.card_scores(evaluation) if evaluation else {}
-        self.spec().provenance.describe(self.model, settings, scores)
+        datasets = {"datasets": repos} if (repos := self._data.repos) else {}
+        self.spec().provenance.describe(self.model, {**settings, **datasets}, scores)
 
     def merge(self) -> None:
         adapters.merge(self.model, self.spec())

@@ -64,13 +64,8 @@ def linear_cross_entropy(
     total = 0.0
     for chunk in _chunks(len(rows), len(matrix)):
         hidden = inputs[chunk]
-        grad_logits = matmul.linear(hidden, matrix, None, None)
-        if cap is not None:
-            squashed = np.tanh(grad_logits / cap)
-            grad_logits = cap * squashed
-        total += cross_entropy_in_place(grad_logits, classes[chunk]).sum(dtype=np.float64)
-        if cap is not None:
-            grad_logits *= 1 - squashed * squashed
+        losses, grad_logits = _linear_losses(hidden, matrix, classes[chunk], cap)
+        total += losses.sum(dtype=np.float64)
         if grad_x is not None:
             grad_x[chunk] = matmul.linear_input_gradient(grad_logits, matrix)
         if grad_weight is not None:
@@ -87,7 +82,7 @@ def linear_cross_entropy(
     return record(np.asarray(total / len(rows), x.dtype), (x, weight), backward)
 
 
-def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike) -> Tensor:
+def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike, cap: float | None = None) -> Tensor:
     """log softmax(linear(x, weight))[target] at each position, or 0 where the target is -100.
 
     It too holds only a chunk of logits at a time. The weight's gradient depends on what each
@@ -100,9 +95,7 @@ def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike) -> Tensor:
     trains_weight = weight.requires_grad
 
     def scored(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cross-entropy of these rows, and its gradient by their logits."""
-        logits = matmul.linear(inputs[chunk], matrix, None, None)
-        return cross_entropy_in_place(logits, classes[chunk]), logits
+        return _linear_losses(inputs[chunk], matrix, classes[chunk], cap)
 
     log_probs = np.zeros(shape[:-1], x.dtype)
     for chunk in chunks:
@@ -122,6 +115,18 @@ def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike) -> Tensor:
         return None if grad_x is None else _scatter(grad_x * scales, rows, shape), grad_weight
 
     return record(log_probs, (x, weight), backward)
+
+
+def _linear_losses(
+    x: np.ndarray, matrix: np.ndarray, classes: np.ndarray, cap: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cross-entropy of each row, and its gradient by the row's product with `matrix`."""
+    logits = matmul.linear(x, matrix, None, None)
+    if cap is None:
+        return cross_entropy_in_place(logits, classes), logits
+    squashed = np.tanh(logits / cap)
+    losses = cross_entropy_in_place(logits := cap * squashed, classes)
+    return losses, logits * (1 - squashed * squashed)
 
 
 def _chunks(rows: int, classes: int) -> list[np.ndarray]:

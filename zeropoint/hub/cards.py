@@ -35,6 +35,16 @@ _VALUE_FORMS = {
     "license_link": r"\w[^\s\"'<>]{0,500}?",
     "base_model": r"[\w./-]{1,200}",
 }
+# What a model is, by its usage or else its pipeline_tag.
+_KINDS = {
+    "chat": "chat model",
+    "text-generation": "language model",
+    "text-classification": "text classifier",
+    "token-classification": "entity tagger",
+    "text-ranking": "reranker",
+    "fill-mask": "masked-word model",
+    "feature-extraction": "embedding model",
+}
 _CHANGED_SINCE = "The weights were changed after this run."
 
 
@@ -53,6 +63,9 @@ class Card:
     evaluation_data: str = "validation data"
     pipeline_tag: str | None = "text-generation"
     usage: str = "language_model"  # the name of a template in templates/usage/
+    quantized: str | None = None  # such as "int4"
+    fits_peers: bool = False  # whether transformers loads it, or PEFT if it is an adapter
+    labels: int = 0  # of a classifier, which PEFT must be told
 
 
 @dataclass(frozen=True)
@@ -195,16 +208,37 @@ def _render(card: Card) -> str:
     environment.filters |= {"text": _markdown_text, "link": _link}
     base_model = card.base_model if is_repo_id(card.base_model or "") else None
     results = {name: _plain(x) for name, x in card.evaluation.items() if math.isfinite(x)}
+    settings = {name: value for name, value in card.training.items() if value is not None}
+    if "datasets" in settings:
+        settings["datasets"] = _datasets(card)
     text = environment.get_template("card.md.jinja").render(
         card=card,
+        title=_title(card, base_model),
         address=_FOLDER_ADDRESS,
         base_model=base_model,
         metadata=_metadata(card, base_model, results),
         results=results,
         changed_since=_CHANGED_SINCE if card.changed_since else None,
-        settings={name: value for name, value in card.training.items() if value is not None},
+        settings=settings,
     )
     return without_tokens(text)
+
+
+def _datasets(card: Card) -> list[str]:
+    """The Hub's datasets that it was trained on. An earlier card passes them on as one text."""
+    named = card.training.get("datasets") or []
+    return list(filter(is_repo_id, named.split(", ") if isinstance(named, str) else named))
+
+
+def _title(card: Card, base_model: str | None) -> str:
+    """Such as "SmolLM2-135M-Instruct chat model, tuned by DPO on me/votes (LoRA adapter)"."""
+    name = base_model.rpartition("/")[2] if base_model else card.architecture
+    kind = _KINDS.get(card.usage) or _KINDS.get(card.pipeline_tag or "", "model")
+    how = " by DPO" if float(card.training.get("beta") or 0) else ""
+    how += f" on {' and '.join(datasets)}" if (datasets := _datasets(card)) else ""
+    made = f", tuned{how}" if card.training and (base_model or card.adapter) else how and f", trained{how}"
+    form = "LoRA adapter" if card.adapter else card.quantized
+    return f"{_markdown_text(name)} {kind}{_escaped(made)}" + (f" ({form})" if form else "")
 
 
 def _metadata(card: Card, base_model: str | None, results: dict[str, float]) -> str:
@@ -212,6 +246,8 @@ def _metadata(card: Card, base_model: str | None, results: dict[str, float]) -> 
 
     terms = card.license or {}
     data = _one_line(without_paths(card.evaluation_data))
+    is_only_rounded = card.quantized and not card.training
+    relation = "adapter" if card.adapter else "quantized" if is_only_rounded else "finetune"
     evaluation = [
         EvalResult(
             task_type=card.pipeline_tag or "other",
@@ -229,7 +265,8 @@ def _metadata(card: Card, base_model: str | None, results: dict[str, float]) -> 
         license_name=terms.get("license_name"),
         license_link=terms.get("license_link"),
         base_model=base_model,
-        base_model_relation=base_model and ("adapter" if card.adapter else "finetune"),
+        base_model_relation=base_model and relation,
+        datasets=_datasets(card) or None,
         tags=[_one_line(card.architecture), *["lora"] * card.adapter],
         model_name=_one_line(card.architecture) if evaluation else None,
         eval_results=evaluation or None,

@@ -21,7 +21,7 @@ def whole_rows(count: int, time: int) -> ForwardContext:
     return ForwardContext.after(np.zeros(count, np.int64), np.full(count, time), time)
 
 
-def through(block: Module, hidden: np.ndarray) -> np.ndarray:
+def _through(block: Module, hidden: np.ndarray) -> np.ndarray:
     """Hidden states (rows, time, width) after `block`."""
     return block(Tensor(hidden), whole_rows(*hidden.shape[:2]), None).data
 
@@ -51,9 +51,9 @@ def calibrate(
         result[:] = linear(x.data, matrix, None if layer.bias is None else layer.bias.data, None)
 
     with _watching(block, note):
-        exact = through(block, exact)
+        exact = _through(block, exact)
     with _watching(block, round_now):
-        seen = through(block, seen)
+        seen = _through(block, seen)
     for layer, matrix in rounded:
         layer.weight.data = matrix
     return exact, seen

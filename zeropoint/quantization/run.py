@@ -1,5 +1,6 @@
 """Quantizing a checkpoint from start to end, with one block of the original in memory at a time."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,11 +18,12 @@ from zeropoint.base.machine import require_memory
 from zeropoint.base.notices import notice
 from zeropoint.base.threads import using_threads
 from zeropoint.data import Columns, Data, load_examples
+from zeropoint.hub.layout import quantized_dtype
 from zeropoint.kernels.formats import DTYPES, QuantizedMatrix
-from zeropoint.nn import Module, lora
+from zeropoint.nn import Module, Parameter, lora
 from zeropoint.nn.linear import Linear, fused_groups
 from zeropoint.quantization import texts
-from zeropoint.quantization.blocks import calibrate, through, whole_rows
+from zeropoint.quantization.blocks import calibrate, whole_rows
 
 _SCORED_AT_ONCE = 64  # tokens, each with a logit for every word
 
@@ -80,6 +82,15 @@ def quantize_model(
 
     Without `data`, rounding is plain, and that text is the model's own.
     """
+    if stored := quantized_dtype(found.config.values):
+        raise ZeroPointError(
+            f"{found.base.name} is in {stored} already. Quantize the model that it was made from."
+        )
+    if data is not None and found.config.get("model_type", None) == "gemma4_text":
+        raise ZeroPointError(
+            "Gemma 4 can't be calibrated, as its blocks share keys and values. Leave out "
+            f"{checks.option('data')}."
+        )
     model = ZeroPoint._load(found, plan.dtype, None)
     original = _Original(model, found, DTYPES[plan.dtype])
     if data is None:
@@ -103,20 +114,23 @@ class _Original:
         stored = {id(p): self._names.stored(name) for name, p in model.named_parameters()}
         self._places = {key: (x, written[x]) for key, x in stored.items() if x in written}
 
+    def values(self, parameter: Parameter) -> np.ndarray:
+        name, written = self._places[id(parameter)]
+        return np.asarray(self._names.oriented(name, self._files.read(written)), np.float32, "C")
+
     @contextmanager
-    def restored(self, part: Module) -> Iterator[None]:
+    def restored(self, *parts: Module) -> Iterator[None]:
         """As float32, with adapters merged in. What is left so at the end is rounded plainly."""
-        matrices = [p for p in part.parameters() if p._quantizable]
+        matrices = [p for part in parts for p in part.parameters() if p._quantizable]
         for parameter in matrices:
-            name, written = self._places[id(parameter)]
-            values = self._names.oriented(name, self._files.read(written))
-            parameter._assign(values, DTYPES["float32"])
-        lora.merge(part)
+            parameter.data = self.values(parameter)
+        for part in parts:
+            lora.merge(part)
         yield
         for parameter in matrices:
             if not isinstance(parameter.data, QuantizedMatrix):
                 parameter._assign(parameter.data, self._dtype)
-        for group in fused_groups(part):
+        for group in (group for part in parts for group in fused_groups(part)):
             group.weight()  # It lets go of the floats.
 
 
@@ -126,7 +140,7 @@ def _read(model: ZeroPoint, data: Data, plan: Plan) -> tuple[np.ndarray, np.ndar
     kept, held_out = texts.from_data(
         examples, tokenizer.markers[0], plan.sequences, length, plan.seed
     )
-    layers = [x for _, x in model.model.layers[0].named_modules() if isinstance(x, Linear)]
+    layers = [x for _, x in model.model.layers[-1].named_modules() if isinstance(x, Linear)]
     widest = max(layer.weight.shape[1] for layer in layers)
     numbers = kept.size * sum(sum(layer.weight.shape) for layer in layers) + 10 * widest**2
     require_memory(4 * numbers, "Calibration", f"Lower {checks.option('sequences')}.")
@@ -140,31 +154,31 @@ def _round_blocks(
     """Round each block anew. Return the original's last hidden states for `held_out`."""
     decoder = model.model
 
-    def embed(ids: np.ndarray) -> np.ndarray:
-        return decoder.embed(ids, whole_rows(*ids.shape)).data
+    def embedded() -> np.ndarray:
+        return decoder.embed(kept, whole_rows(*kept.shape)).data
 
-    with original.restored(decoder.embed_tokens):
-        hidden, exact = embed(held_out), embed(kept)
-    seen = embed(kept)
-    for block in tqdm(decoder.layers, unit="layer"):
-        with original.restored(block):
-            hidden = through(block, hidden)
-            if kept.size:
-                exact, seen = calibrate(block, exact, seen, dtype)
-    return decoder.norm(Tensor(hidden)).data
+    def blocks(exact: np.ndarray, seen: np.ndarray) -> Iterator[tuple[Module, None]]:
+        for block in tqdm(decoder.layers, unit="layer"):
+            with original.restored(block):
+                yield block, None
+                if kept.size:
+                    exact, seen = calibrate(block, exact, seen, dtype)
+
+    seen = embedded()
+    with original.restored(*(x for x in vars(decoder).values() if isinstance(x, Module))):
+        context = whole_rows(*held_out.shape)
+        return decoder.hidden_states(held_out, context, blocks(embedded(), seen)).data
 
 
 def _compare(
     model: ZeroPoint, original: _Original, hidden: np.ndarray, ids: np.ndarray
 ) -> Divergence:
     """`hidden` is what the original's output layer reads."""
-    with original.restored(model.lm_head):
-        head = model.lm_head.weight.data
     exact, rounded = (x[:, :-1].reshape(-1, x.shape[-1]) for x in (hidden, model.model(ids).data))
-    targets = ids[:, 1:].ravel()
+    targets, head = ids[:, 1:].ravel(), copy.copy(model.lm_head)
+    head.weight = Parameter(original.values(model.lm_head.weight))
+    chunks = (np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE))
     return divergence(
-        (exact[rows] @ head.T, model.lm_head(Tensor(rounded[rows])).data, targets[rows])
-        for rows in (
-            np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE)
-        )
+        (head(Tensor(exact[rows])).data, model.lm_head(Tensor(rounded[rows])).data, targets[rows])
+        for rows in chunks
     )

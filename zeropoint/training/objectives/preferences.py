@@ -86,8 +86,8 @@ class Preferences(NextToken):
                 all_labels.append(labels[1:])
         (ids, mask), (targets, _) = padded(all_ids), padded(all_labels, IGNORED)
         with using_threads():
-            hidden = self.network.model(ids, mask)
-            totals = linear_log_probs(hidden, self.network.lm_head.weight, targets).sum(axis=1)
+            hidden, head = self.network.model(ids, mask), self.network.lm_head
+            totals = linear_log_probs(hidden, head.weight, targets, head.cap).sum(axis=1)
         belongs = np.equal.outer(np.arange(2 * len(rows)), answers).astype(totals.dtype)
         return (totals * belongs).sum(axis=1).reshape(-1, 2)
 

@@ -1,0 +1,92 @@
+"""`zeropoint quantize`: what it saves, and that the loss which it prints is the true one."""
+
+import re
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from tests.tiny import PAIRS, random_ids, tiny_model, write_rows
+from zeropoint import ZeroPoint
+from zeropoint.api import checkpoint
+from zeropoint.cli.commands import zeropoint
+from zeropoint.kernels.formats import INT4, QuantizedMatrix, quantize
+from zeropoint.models.architectures import model_types
+from zeropoint.quantization import rounding, run, texts
+
+TEXT = " ".join(f"{pair['prompt']}, {n * n}." for n, pair in enumerate(PAIRS * 30))
+FEW = "--sequences", 16, "--seq-len", 32
+
+
+def invoke(*words, succeeds=True):
+    result = CliRunner().invoke(zeropoint, ["quantize", *map(str, words)], catch_exceptions=False)
+    assert (result.exit_code == 0) == succeeds, result.stderr
+    return result
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_model().save_pretrained("model")
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path
+
+
+def test_calibrated_rounding_halves_the_error_on_inputs_that_go_together():
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((64, 64)) * 0.9 ** np.arange(64)[:, None]
+    seen, unseen = (rng.standard_normal((2, 2000, 64)) @ mixing).astype(np.float32)
+    weight = rng.standard_normal((40, 64), np.float32)
+    matrices = rounding.calibrated(weight, rounding.Inputs(seen, seen), INT4), quantize(weight, INT4)
+    ours, plain = (np.square(unseen @ (np.asarray(x) - weight).T).mean() for x in matrices)
+    assert ours < plain / 2 and matrices[0].nbytes == matrices[1].nbytes
+
+
+@pytest.mark.parametrize("model_type", model_types())
+def test_the_divergence_is_that_of_the_saved_model(model_type, tmp_path, monkeypatch):
+    (original := tiny_model(model_type)).save_pretrained(tmp_path / "model")
+    ids = random_ids(4, 12)
+    monkeypatch.setattr(texts, "from_data", lambda *_: (random_ids(8, 16), ids))
+    monkeypatch.setattr(texts, "written_by", lambda *_: ids)
+    data = None if model_type == "gemma4_text" else [{"text": TEXT}]
+    model, found = run.quantize_model(checkpoint.find(tmp_path / "model"), data, run.Plan())
+    model.save_pretrained(tmp_path / "out", dtype="int4")
+    saved = ZeroPoint.from_pretrained(tmp_path / "out")
+    logits = (x(ids).data[:, :-1].reshape(44, -1) for x in (original, saved))
+    assert found == pytest.approx(run.divergence([(*logits, ids[:, 1:].ravel())]), rel=0.05)
+    assert all(isinstance(p.data, QuantizedMatrix) for p in saved.parameters() if p._quantizable)
+
+
+def test_calibration_brings_the_model_nearer_on_such_text(folder):
+    printed = invoke("model", "--out", "calibrated", "--data", "text.txt", *FEW).stdout
+    assert re.search(r"bytes.*held-out tokens.*KL to the original +0\.\d+", printed, re.DOTALL)
+    assert "tokens that the model wrote" in invoke("model", "--out", "plain").stdout
+    models = [ZeroPoint.from_pretrained(name) for name in ("model", "calibrated", "plain")]
+    ids = np.reshape(models[0].tokenizer.encode(TEXT)[-256:], (8, 32))
+    exact, *rounded = (model(ids).data for model in models)
+    calibrated, plain = (np.square(logits - exact).mean() for logits in rounded)
+    assert calibrated < 0.8 * plain
+
+
+def test_an_adapter_is_merged_before_the_rounding(folder):
+    model = ZeroPoint.from_pretrained("model")
+    before = model(ids := random_ids(2, 9)).data
+    model.finetune(write_rows(folder / "rows.jsonl"), out="run", lora=2, steps=8, lr=0.03)
+    invoke("run", "--bits", 8, "--out", "out", "--data", "text.txt", *FEW)
+    after, found = model(ids).data, ZeroPoint.from_pretrained("out")(ids).data
+    assert np.abs(found - after).mean() < 0.2 * np.abs(before - after).mean()
+
+
+def test_what_cannot_be_done_is_refused_and_leaves_no_folder(folder):
+    invoke("model", "--out", "once")
+    tiny_model("gemma4_text").save_pretrained("gemma")
+    (folder / "word.txt").write_text("Hello")
+    for words, message in [
+        (("model", "--out", "once"), "holds a model"),
+        (("once", "--out", "out"), "in int4 already"),
+        (("model", "--out", "out", "--data", "word.txt"), "too few"),
+        (("model", "--out", "out", "--sequences", 0), "--sequences must be"),
+        (("gemma", "--out", "out", "--data", "text.txt"), "can't be calibrated"),
+    ]:
+        assert message in invoke(*words, succeeds=False).stderr
+    assert not (folder / "out").exists()
