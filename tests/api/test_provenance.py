@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.tiny import PAIRS, random_ids
+from tests.tiny import PAIRS, random_ids, tiny_model
 from zeropoint import ZeroPoint, optim
 
 CHANGED = "The weights were changed after this run."

@@ -37,7 +37,10 @@ def test_calibrated_rounding_halves_the_error_on_inputs_that_go_together():
     mixing = rng.standard_normal((64, 64)) * 0.9 ** np.arange(64)[:, None]
     seen, unseen = (rng.standard_normal((2, 2000, 64)) @ mixing).astype(np.float32)
     weight = rng.standard_normal((40, 64), np.float32)
-    matrices = rounding.calibrated(weight, rounding.Inputs(seen, seen), INT4), quantize(weight, INT4)
+    matrices = (
+        rounding.calibrated(weight, rounding.Inputs(seen, seen), INT4),
+        quantize(weight, INT4),
+    )
     ours, plain = (np.square(unseen @ (np.asarray(x) - weight).T).mean() for x in matrices)
     assert ours < plain / 2 and matrices[0].nbytes == matrices[1].nbytes
 

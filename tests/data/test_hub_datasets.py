@@ -2,10 +2,10 @@
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import ModelCard
 
 from tests.data.test_parquet import write_parquet
 from tests.models.bert import samples
-from huggingface_hub import ModelCard
 from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.cli.commands import zeropoint
 from zeropoint.data import read_texts

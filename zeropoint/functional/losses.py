@@ -82,7 +82,9 @@ def linear_cross_entropy(
     return record(np.asarray(total / len(rows), x.dtype), (x, weight), backward)
 
 
-def linear_log_probs(x: Tensor, weight: Tensor, targets: ArrayLike, cap: float | None = None) -> Tensor:
+def linear_log_probs(
+    x: Tensor, weight: Tensor, targets: ArrayLike, cap: float | None = None
+) -> Tensor:
     """log softmax(linear(x, weight))[target] at each position, or 0 where the target is -100.
 
     It too holds only a chunk of logits at a time. The weight's gradient depends on what each
