@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import embedding, limits, quantized, report, sections
+from benchmarks import embedding, engine, limits, quantized, report, sections
 
 # A section is a function of a `sections.Bench` that yields `report.Row`s and strings of Markdown.
 SECTIONS = {
@@ -24,6 +24,9 @@ SECTIONS = {
         sections.lora,
         sections.full,
         sections.slots,
+        engine.speculation,
+        engine.document,
+        engine.bulk,
         embedding.embed,
         embedding.cosines,
         sections.memory,

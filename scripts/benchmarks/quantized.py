@@ -1,12 +1,16 @@
 """The comparisons of int8 and int4 weights, each for a small model and a large one."""
 
+import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-from benchmarks import runtimes, workloads
+from benchmarks import processes, runtimes, workloads
 from benchmarks.harness import Contender
 from benchmarks.report import versus
 from benchmarks.sections import Bench, Findings
+from zeropoint import ZeroPoint
 
 MODELS = {"135M": workloads.MODEL, "1.7B": workloads.LARGEST_MODEL}
 # For each dtype, the kind of GGUF and the other runtime that have as many bits.
@@ -50,6 +54,30 @@ def lora(size: str, bench: Bench) -> Findings:
     yield f"LoRA, {size}, peaks: {', '.join(peaks)}."
 
 
+def laptop(bench: Bench) -> Findings:
+    """The large model from a saved int4 checkpoint: start-up, and the memory of whole commands."""
+    from benchmarks import llama
+
+    repo = workloads.LARGEST_MODEL
+    with tempfile.TemporaryDirectory() as folder:
+        saved, rows = f"{folder}/int4", Path(folder, "rows.txt")
+        ZeroPoint.from_pretrained(repo, dtype="int4").save_pretrained(saved, dtype="int4")
+        files = {"zeropoint": saved, "llama.cpp": llama.converted("Q4_0", repo)}
+        own, theirs = bench.race({x: processes.starting(x, files[x]) for x in files}).values()
+        ratio = own.median / theirs.median
+        yield f"1.7B in int4, to the first token: {own} s, {ratio:.2f} of llama.cpp's {theirs} s."
+        rows.write_text(" ".join(map(str, range(4000))))
+        tuning = ["--lora", "8", "--seq-len", "512", "--batch-size", "4", "--steps", "2"]
+        commands = {
+            "chat": ["chat", saved],
+            "chat, rounded on loading": ["chat", repo, "--dtype", "int4"],
+            "LoRA on 4 x 512": ["finetune", saved, *tuning, "--data", rows, "--out", f"{folder}/x"],
+        }
+        for name, words in commands.items():
+            peak = processes.peak_of([sys.executable, "-m", "zeropoint", *words], "Explain rain.\n")
+            yield f"1.7B in int4, {name}: peak {peak / 1e6:,.0f} MB."
+
+
 def _ours(task: str, repo: str, *dtypes: str, **arguments: object) -> dict[str, Contender]:
     return {x: Contender(f"ours.{task}", {"repo": repo, "dtype": x, **arguments}) for x in dtypes}
 
@@ -58,4 +86,4 @@ SECTIONS: dict[str, Callable[[Bench], Findings]] = {
     f"{section.__name__}-{size}": partial(section, size)
     for section in (decode, prefill, lora)
     for size in MODELS
-}
+} | {"laptop": laptop}

@@ -133,7 +133,7 @@ def quality(bench: Bench) -> Findings:
 
 def startup(bench: Bench) -> Findings:
     programs = ("zeropoint", "transformers")
-    results = bench.race({p: Contender("processes.first_token", {"program": p}) for p in programs})
+    results = bench.race({program: processes.starting(program) for program in programs})
     own, theirs = results.values()
     share = own.median / theirs.median
     yield f"Process start to first token: {own} s, or {share:.1%} of transformers' {theirs} s."
