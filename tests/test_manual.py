@@ -38,6 +38,7 @@ PYTHON_ELSEWHERE = {
 BRIEF = {
     "convert": "--slots 8 --block 4 --seq-len 64 --sequences 2",
     "finetune": "--steps 4 --save-every 2",
+    "quantize": "--sequences 2 --seq-len 32",
     "train": "--steps 1 --batch-size 1 --seq-len 32",
 }
 
@@ -94,6 +95,7 @@ NOT_RUN = {
     r"python scripts/": ("it measures time, or needs real data", has_those_arguments),
     r"(mpiexec|srun) ": ("it needs a cluster; tests/mpi starts ranks", launches_a_valid_command),
     r"zeropoint compare ": ("it takes minutes; tests/audit runs a tiny plan", parses),
+    r"zeropoint serve ": ("it never ends; tests/server starts it", parses),
 }
 
 
@@ -123,6 +125,8 @@ def run_python(page, code):
     elif "PeftModel" in code:  # It needs PyTorch. The peers' tests load an adapter in PEFT.
         compile(code, page.name, "exec")
         assert "PeftModel" in (ROOT / "tests/models/bert/test_peers.py").read_text(encoding="utf-8")
+    elif "OpenAI(" in code:  # It needs a server, which that client drives in tests/server.
+        compile(code, page.name, "exec")
     elif page.name == "mpi.md":  # Its lines are from a script, which here has one rank.
         (model := Sequential([nn.Dense(1)])).compile("mse")
         exec(code, {"Checkpoint": Checkpoint, "model": model, "x": np.eye(4), "y": np.ones(4)})
@@ -136,6 +140,7 @@ def write_files():
         write_rows(Path(name))
     for name in "plays.txt", "articles.txt":
         Path(name).write_text(" ".join(pair["prompt"] for pair in PAIRS) * 9)
+    Path("notes.txt").write_text("On Friday.")
     Path("wikitext2-test.txt").write_text(" = One = \n A text. \n = Two = \n Another. \n")
     table = "".join(f"{row['text']},{row['topic']}\n" for row in samples.ROWS)
     for name in "tickets.csv", "held-out.csv":

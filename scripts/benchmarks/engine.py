@@ -84,10 +84,11 @@ def document(bench: Bench) -> Findings:
                 for name, x in commands.items()
             }
         ).values()
-        yield (
-            f"Process start to an answer on {DOCUMENT_TOKENS:,} tokens: {saved} s from a cache of "
-            f"{cache.stat().st_size / 1e6:,.0f} MB, or {saved.median / read.median:.1%} of {read} s."
-        )
+        size = cache.stat().st_size
+    yield (
+        f"Process start to an answer on {DOCUMENT_TOKENS:,} tokens: {saved} s from a cache of "
+        f"{size / 1e6:,.0f} MB, or {saved.median / read.median:.1%} of {read} s."
+    )
 
 
 def bulk(bench: Bench) -> Findings:
