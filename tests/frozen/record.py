@@ -179,6 +179,13 @@ def preferences(folder):
     (folder / "losses.json").write_text(json.dumps([row["loss"] for row in history]) + "\n")
 
 
+def caches(folder):
+    folder.mkdir()
+    for name, (source, dtype) in uses.CACHES.items():
+        model = ZeroPoint.from_pretrained(folder.parent / source)
+        model.prefill(uses.DOCUMENT, model.new_cache(dtype=dtype)).save(folder / name)
+
+
 def write(folder):
     folder.mkdir()
     os.chdir(folder)
@@ -195,5 +202,6 @@ if __name__ == "__main__":
     for number in range(1, LATEST_FORMAT + 1):
         if not (folder := Path(__file__).with_name(f"format{number}")).exists():
             write(folder)
-    if not (folder := Path(__file__).with_name("preferences")).exists():
-        preferences(folder)
+    for sample in preferences, caches:
+        if not (folder := Path(__file__).with_name(sample.__name__)).exists():
+            sample(folder)

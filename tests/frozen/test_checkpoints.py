@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.frozen.uses import USES
+from tests.frozen.uses import CACHES, DOCUMENT, IDS, USES
+from zeropoint import ZeroPoint
 from zeropoint.api import checkpoint
 from zeropoint.hub.layout import LATEST_FORMAT
 
@@ -37,3 +38,14 @@ def test_it_goes_on_as_if_it_had_never_been_stored(folder, name, backend, tmp_pa
 def test_a_new_format_number_does_not_lock_out_an_old_run(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "format_of", lambda config: LATEST_FORMAT)  # It has 1.
     check("format1", "slots-run", tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_a_saved_cache_goes_on_as_a_new_one_does(name, backend):
+    source, dtype = CACHES[name]
+    model = ZeroPoint.from_pretrained(HERE / source)
+    saved = model.load_cache(HERE / "caches" / name)
+    new = model.prefill(DOCUMENT, model.new_cache(dtype=dtype))
+    assert saved.lengths[0] == new.lengths[0] > 20
+    found, expected = (model(np.array(IDS)[:, :5], cache=x).data for x in (saved, new))
+    np.testing.assert_allclose(found, expected, atol=2e-3)

@@ -17,6 +17,13 @@ IMAGES = (np.sin(np.arange(8 * 36)).reshape(8, 6, 6, 1) / 2 + 0.5).round(2)
 X = {"image": IMAGES, "words": IDS.reshape(8, 5) % 10}
 Y = np.arange(8) % 3
 POINTS = IMAGES[:, 0, :3, 0]
+DOCUMENT = "Say eagle, be. Say eagle, be. Say eagle."
+# For each saved cache of that document: its model, and its dtype.
+CACHES = {
+    "kv.cache": ("format1/llama", "float32"),
+    "window.cache": ("format1/window", "float32"),
+    "slots.cache": ("format2/budgets", "float16"),
+}
 
 
 def of_decoder(model):
