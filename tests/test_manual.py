@@ -15,6 +15,8 @@ from pathlib import Path
 
 import click
 import numpy as np
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 
@@ -134,6 +136,10 @@ def write_files():
     Path("scripts").mkdir()
     for name in "rows.jsonl", "test.jsonl", "scripts/demo.jsonl":
         write_rows(Path(name))
+    pyarrow.parquet.write_table(pyarrow.json.read_json("rows.jsonl"), "rows.parquet")
+    votes = [{"prompt": x["prompt"], "chosen": x["completion"], "rejected": "?"} for x in PAIRS]
+    for name, rows in ("votes", votes), ("pairs", samples.PAIRS), ("judged", samples.LABELLED_PAIRS):
+        write_rows(Path(f"{name}.jsonl"), rows)
     for name in "plays.txt", "articles.txt":
         Path(name).write_text(" ".join(pair["prompt"] for pair in PAIRS) * 9)
     Path("wikitext2-test.txt").write_text(" = One = \n A text. \n = Two = \n Another. \n")
@@ -153,6 +159,8 @@ def models(hub, tmp_path, monkeypatch):
         hub.add_repo(repo, tmp_path / model_type)
     hub.add_repo("google-bert/bert-base-uncased", samples.REFERENCES / "words")
     hub.add_repo("sentence-transformers/all-MiniLM-L6-v2", samples.REFERENCES / "plain")
+    hub.add_repo("cross-encoder/ms-marco-MiniLM-L6-v2", samples.REFERENCES / "reranker")
+    hub.add_repo("dslim/bert-base-NER", samples.REFERENCES / "tagger")
     hub.log_in("me")
     monkeypatch.setattr(presets, "python_manual", lambda: [json.dumps(PAIRS)] * 3)
     small = presets.PRESETS["small"]
