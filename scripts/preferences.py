@@ -1,6 +1,6 @@
 """Teach a small chat model by DPO to write in lower case, and score it on unseen questions.
 
-    python scripts/preferences.py TRAIN.csv TEST.csv OUT [--model REPO] [--rows 160]
+    python scripts/preferences.py TRAIN.csv TEST.csv OUT [--model REPO] [--rows 160] [--lr 5e-4]
 
 The files have customers' questions in a column `text`, as Banking77's do. For each short one, the
 first sentence of the model's own reply is rejected, and the same sentence in lower case is chosen.
@@ -70,6 +70,7 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=160)
+    parser.add_argument("--lr", type=float, default=5e-4, help="high, as the run is short")
     parser.add_argument("--questions", type=int, default=100, help="how many to hold out")
     options = parser.parse_args()
     seen = questions(options.train, options.rows)
@@ -81,7 +82,8 @@ def main():
     for path, asked in (rows, seen), (held_out, unseen):
         if not path.exists():
             write_preferences(path, model, asked)
-    model.finetune(rows, out=run, resume=True, lora=8, epochs=1, val_fraction=0, save_every=10)
+    settings = {"lora": 8, "lr": options.lr, "epochs": 1, "val_fraction": 0, "save_every": 10}
+    model.finetune(rows, out=run, resume=True, **settings)
     report("After", run, held_out, first_sentences(model, unseen))
     before = [json.loads(line)["rejected"] for line in held_out.read_text("utf-8").splitlines()]
     report("Before", options.model, held_out, before)

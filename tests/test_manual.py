@@ -161,6 +161,7 @@ def models(hub, tmp_path, monkeypatch):
     hub.add_repo("sentence-transformers/all-MiniLM-L6-v2", samples.REFERENCES / "plain")
     hub.add_repo("cross-encoder/ms-marco-MiniLM-L6-v2", samples.REFERENCES / "reranker")
     hub.add_repo("dslim/bert-base-NER", samples.REFERENCES / "tagger")
+    hub.add_repo("datasets/me/my-rows", {"train.jsonl": write_rows(tmp_path / "rows").read_bytes()})
     hub.log_in("me")
     monkeypatch.setattr(presets, "python_manual", lambda: [json.dumps(PAIRS)] * 3)
     small = presets.PRESETS["small"]
