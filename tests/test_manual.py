@@ -138,7 +138,11 @@ def write_files():
         write_rows(Path(name))
     pyarrow.parquet.write_table(pyarrow.json.read_json("rows.jsonl"), "rows.parquet")
     votes = [{"prompt": x["prompt"], "chosen": x["completion"], "rejected": "?"} for x in PAIRS]
-    for name, rows in ("votes", votes), ("pairs", samples.PAIRS), ("judged", samples.LABELLED_PAIRS):
+    for name, rows in (
+        ("votes", votes),
+        ("pairs", samples.PAIRS),
+        ("judged", samples.LABELLED_PAIRS),
+    ):
         write_rows(Path(f"{name}.jsonl"), rows)
     for name in "plays.txt", "articles.txt":
         Path(name).write_text(" ".join(pair["prompt"] for pair in PAIRS) * 9)

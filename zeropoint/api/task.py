@@ -98,6 +98,7 @@ class ModelTask:
             examples.fingerprint,
             reference if objective.has_reference else None,
             objective.has_dropout,
+            objective.scoring_seed,
         )
 
     def show(self, count: int, each_kind: bool = False) -> dict[int, str]:
@@ -170,6 +171,7 @@ class ModelTask:
         objective.check_scorable()
         examples = objective.examples(self._data, config)
         most_tokens = micro_batch_tokens(token_bytes(self._stack))
-        batches = RowBatches(examples.lengths, config.batch_size or 1, None, most_tokens)
-        means = evaluate(self.model, self._rows(examples).objective, batches, True)
+        rows = self._rows(examples)
+        batches = RowBatches(rows.lengths, config.batch_size or 1, rows.scoring_seed, most_tokens)
+        means = evaluate(self.model, rows.objective, batches, True)
         return objective.scores(means, examples)

@@ -57,6 +57,7 @@ class Rows:
     fingerprint: str
     reference: Measure | None = None  # if the objective takes its values, as a keyword
     has_dropout: bool = True
+    scoring_seed: int | None = None
 
 
 class Task(Protocol):
@@ -336,7 +337,7 @@ class _Job:
         run, every, loss_before = self.run, self.settings["save_every"], math.inf
         callbacks: list[Callback] = [history := HistoryFile(saver.folder if saver else None)]
         if self.held_out:
-            batches = self._batches(self.held_out, None)
+            batches = self._batches(self.held_out, self.held_out.scoring_seed)
             validation = Validation(self.held_out.objective, batches, every, self._validated)
             callbacks = [validation, history]
             if not run.resumed:

@@ -48,6 +48,15 @@ def test_a_text_is_no_negative_for_what_it_is_paired_with():
     assert found["loss"] == pytest.approx(loss_of(anchors, positives, left_out), 1e-4)
 
 
+def test_rows_that_are_sorted_by_topic_are_scored_in_mixed_batches():
+    """In their own order, each batch would hold one pair twice, which leaves nothing to miss."""
+    model, rows = load("plain"), [row for row in PAIRS for _ in range(2)]
+    scored = model._evaluate(rows, TrainConfig(batch_size=2))["loss"]
+    history = model.finetune(PAIRS, val_data=rows, batch_size=2, steps=1, lr=1e-12)
+    assert scored > 0.1
+    assert history[-1]["val_loss"] == pytest.approx(scored, 1e-4)
+
+
 def test_a_step_follows_the_gradient_of_the_whole_batch_however_it_is_cut(tmp_path, monkeypatch):
     folder = copy_of("sentences", tmp_path, NO_DROPOUT)
     reference = Bert.from_pretrained(folder)

@@ -38,6 +38,7 @@ class TrainingObjective(ABC, Generic[Network]):
     usual_steps = 100  # by default, the data is read until there are this many, or ten times
     has_reference = False  # whether `loss` takes the values of `reference` as a keyword
     has_dropout = True
+    scoring_seed: int | None = None  # shuffles the rows that are scored, if their batches matter
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer

@@ -33,6 +33,7 @@ class Contrastive(EncoderObjective):
     """InfoNCE on cosines, which sentence-transformers calls MultipleNegativesRankingLoss."""
 
     batch_size, seq_len, usual_steps = 32, 512, 200
+    scoring_seed = 0  # In a file sorted by topic, a row's neighbours would be its only rivals.
 
     def __init__(
         self,
