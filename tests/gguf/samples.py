@@ -4,11 +4,14 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import tokenizers
 from click.testing import CliRunner
+from tokenizers import models, pre_tokenizers
 
 from tests.text import small_tokenizers
 from tests.tiny import tiny_model
 from zeropoint.cli.commands import zeropoint
+from zeropoint.text.tokenizer import Tokenizer
 
 REFERENCES = Path(__file__).with_name("references")
 HELLO = [{"role": "user", "content": "Hi there"}]
@@ -63,3 +66,11 @@ def random_blocks(kind, rows, width, seed=0):
     halves = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}.get(kind, [0, 2])
     data[..., np.add(halves, 1)] &= 0b1000_0111
     return data.reshape(rows, -1)
+
+
+def with_any_tokenizer(model):
+    """A file must have one, and these models have too few embeddings for a real one."""
+    backend = tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.tokenizer = Tokenizer(backend, {"eos_token": "</s>"})
+    return model

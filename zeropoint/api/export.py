@@ -12,7 +12,8 @@ from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.gguf.blocks import own_type
-from zeropoint.gguf.families import Family, family_of_model
+from zeropoint.gguf.families import family_of_model
+from zeropoint.gguf.families.base import Family
 from zeropoint.gguf.file import StoredTensor, write_file
 from zeropoint.gguf.source import SAMPLING_KEYS
 from zeropoint.gguf.vocabulary import vocabulary_metadata
@@ -65,7 +66,7 @@ def export(model: ZeroPoint, path: str | PathLike[str], kind: str | None = None)
     tensors = [(name, StoredTensor("F32", x.shape), x.copy) for name, x in arrays.items()] + [
         (
             family.tensor_name(name, for_file=True),
-            StoredTensor(kinds[name], weight.shape),
+            StoredTensor(kinds[name], family.shape(name, weight.shape, for_file=True)),
             functools.partial(values, name),
         )
         for name, weight in weights.items()
@@ -102,7 +103,7 @@ def _metadata(
     model: ZeroPoint, family: Family, config: Settings, kind: str
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The file's keys, and the settings that it stores as tensors."""
-    own = family.metadata(config)
+    own = family.metadata(config, model.model)
     arrays = {
         key: own.pop(key) for key, value in list(own.items()) if isinstance(value, np.ndarray)
     }

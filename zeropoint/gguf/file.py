@@ -57,6 +57,12 @@ class StoredTensor(NamedTuple):
         """Whether it is quantized in a way that a `QuantizedMatrix` can't hold."""
         return self.kind not in _FLOATS and not self.is_quantized
 
+    def split(self, rows: int) -> tuple["StoredTensor", "StoredTensor"]:
+        """The first `rows` rows, and the others."""
+        first = self._replace(shape=(min(rows, self.shape[0]), *self.shape[1:]))
+        rest = (self.shape[0] - first.shape[0], *self.shape[1:])
+        return first, StoredTensor(self.kind, rest, self.offset + first.nbytes)
+
     def read(self, stream: BinaryIO) -> Matrix:
         stream.seek(self.offset)
         data = np.fromfile(stream, np.uint8, self.nbytes).reshape(*self.shape[:-1], -1)

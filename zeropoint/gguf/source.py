@@ -59,6 +59,8 @@ class GgufSource(Source):
             for name in [name for name in self._tensors if name.startswith("rope_")]:
                 values[name] = np.asarray(self._tensors.pop(name).read(stream)).ravel().tolist()
         settings = Settings(values, where)
+        settings.only(**{"attention.causal": True})
+        self._tensors = self._family.unpacked(self._tensors, settings)
         shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         config = self._family.config(settings, shapes)
         if unread := settings.unread(_INERT_KEYS):
@@ -110,8 +112,10 @@ class GgufWeights:
         self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
         self.quantized: Collection[str] = {n for n, x in self._tensors.items() if x.is_quantized}
         self.shapes = {
-            name: tensor.shape[::-1] if self._is_transposed(name) else tensor.shape
-            for name, tensor in self._tensors.items()
+            name: self._family.shape(
+                name, x.shape[:: -1 if self._is_transposed(name) else 1], False
+            )
+            for name, x in self._tensors.items()
         }
         if widened := {tensor.kind for tensor in self._tensors.values() if tensor.is_widened}:
             notice(
@@ -124,7 +128,10 @@ class GgufWeights:
 
     def read(self, name: str) -> Matrix:
         stored = self._tensors[name].read(self._stream)
-        return self._names.oriented(name, self._family.arranged(name, stored, self._config, False))
+        values = self._names.oriented(
+            name, self._family.arranged(name, stored, self._config, False)
+        )
+        return values.reshape(self.shapes[name]) if isinstance(values, np.ndarray) else values
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

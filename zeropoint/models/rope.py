@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,12 +16,15 @@ class Rope:
     """Pair i of a head's channels turns by `frequencies[i]` a position, and grows by `magnitude`.
 
     With LongRoPE, all of a sequence that is longer than `short_length` uses `long_frequencies`.
+    `kind` and `theta` record the `rope_type` and the base that the frequencies came from.
     """
 
     frequencies: np.ndarray
     magnitude: float = 1.0
     long_frequencies: np.ndarray | None = None
     short_length: int | None = None
+    kind: str = "default"
+    theta: float = 10_000
 
     @cached_property
     def key(self) -> tuple[object, ...]:
@@ -57,14 +60,15 @@ def read_rope(
     if kind == "proportional":  # The frequencies are a whole head's, and the slow ones are zero.
         frequencies = _frequencies(theta, head_dim) / section.number("factor", 1, least=1)
         frequencies[_channels(section, head_dim, 1) // 2 :] = 0
-        return Rope(frequencies)
+        return Rope(frequencies, kind=kind, theta=theta)
     if fraction is None:
         config.only(partial_rotary_factor=1)
         section.only(partial_rotary_factor=1)
     channels = _channels(section, head_dim, config.number("partial_rotary_factor", fraction or 1))
     if channels % 2:
         section.refuse("partial_rotary_factor", f"RoPE turns pairs, not {channels} channels")
-    return _SCALINGS[kind](_frequencies(theta, channels), section, config)
+    rope = _SCALINGS[kind](_frequencies(theta, channels), section, config)
+    return replace(rope, kind=kind, theta=theta)
 
 
 def rope_frequencies(config: Settings, channels: int) -> np.ndarray:
@@ -83,7 +87,7 @@ def _channels(rope: Settings, head_dim: int, default: float) -> int:
     return int(head_dim * fraction)
 
 
-def _first_length(rope: Settings, config: Settings) -> int:
+def first_length(rope: Settings, config: Settings) -> int:
     """The context that the model was first trained on. The config's own key wins, as in Phi-3."""
     key = "original_max_position_embeddings"
     return config.integer(
@@ -91,8 +95,9 @@ def _first_length(rope: Settings, config: Settings) -> int:
     )
 
 
-def _stretch(rope: Settings, config: Settings) -> float:
-    ratio = config.integer("max_position_embeddings") / _first_length(rope, config)
+def stretch_factor(rope: Settings, config: Settings) -> float:
+    """How many times as long as that the context is now."""
+    ratio = config.integer("max_position_embeddings") / first_length(rope, config)
     return rope.number("factor", ratio, least=1e-6)
 
 
@@ -103,7 +108,7 @@ def _linear(frequencies: np.ndarray, rope: Settings, config: Settings) -> Rope:
 def _llama3(frequencies: np.ndarray, rope: Settings, config: Settings) -> Rope:
     """Slows only the pairs that turned few times over the length that was first trained on."""
     slowed = frequencies / rope.number("factor", least=1)
-    turns = frequencies * _first_length(rope, config) / (2 * np.pi)
+    turns = frequencies * first_length(rope, config) / (2 * np.pi)
     few = rope.number("low_freq_factor")
     many = rope.number("high_freq_factor", least=few + 1e-6)
     return Rope(slowed + (frequencies - slowed) * np.clip((turns - few) / (many - few), 0, 1))
@@ -111,13 +116,13 @@ def _llama3(frequencies: np.ndarray, rope: Settings, config: Settings) -> Rope:
 
 def _yarn(frequencies: np.ndarray, rope: Settings, config: Settings) -> Rope:
     """YaRN (Peng et al., 2023) does that by a ramp over the pairs, and sharpens attention."""
-    factor, pairs = _stretch(rope, config), len(frequencies)
+    factor, pairs = stretch_factor(rope, config), len(frequencies)
     if frequencies[-1] == 1:
         rope.refuse("rope_theta", "YaRN needs it above 1, and more than one pair of channels")
 
     def pair_that_turns(key: str, default: float) -> float:
         frequency = (
-            2 * math.pi * (rope.number(key, default) or default) / _first_length(rope, config)
+            2 * math.pi * (rope.number(key, default) or default) / first_length(rope, config)
         )
         return math.log(frequency) / math.log(frequencies[1])
 
@@ -146,8 +151,8 @@ def _longrope(frequencies: np.ndarray, rope: Settings, config: Settings) -> Rope
             rope.refuse(key, f"it must be a list of {len(frequencies)} numbers above 0")
         return frequencies / np.array(factors, float)
 
-    length = _first_length(rope, config)
-    usual = math.sqrt(1 + math.log(max(_stretch(rope, config), 1), length))
+    length = first_length(rope, config)
+    usual = math.sqrt(1 + math.log(max(stretch_factor(rope, config), 1), length))
     magnitude = rope.number("attention_factor", usual)
     return Rope(slowed("short_factor"), magnitude, slowed("long_factor"), length)
 

@@ -48,6 +48,7 @@ class Block(DecoderBlock):
         config = parts.config
         slides = (index + 1) % config.integer("sliding_window_pattern", 6)
         kind = parts.layer_type(index, "sliding_attention" if slides else "full_attention")
+        self.kind = kind
         scale = config.number("query_pre_attn_scalar", least=1e-6) ** -0.5
         mixer = parts.softmax_attention(parts.window(kind), scale)
         self.input_layernorm = parts.norm()
