@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import embedding, limits, quantized, report, sections
+from benchmarks import embedding, families, limits, quantized, report, sections
 
 # A section is a function of a `sections.Bench` that yields `report.Row`s and strings of Markdown.
 SECTIONS = {
@@ -19,6 +19,7 @@ SECTIONS = {
         sections.adapter,
         sections.prefill,
         sections.batch,
+        families.families,
         sections.small,
         sections.medium,
         sections.lora,

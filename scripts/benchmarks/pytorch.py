@@ -1,4 +1,4 @@
-"""transformers and PEFT as contenders, in float32."""
+"""transformers and PEFT as contenders, in float32 unless told otherwise."""
 
 import time
 from collections.abc import Callable
@@ -16,8 +16,8 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def _pretrained(repo: str = workloads.MODEL) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
+def _pretrained(repo: str = workloads.MODEL, dtype: str = "float32") -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=getattr(torch, dtype))
 
 
 class _Clock:
@@ -33,8 +33,8 @@ class _Clock:
         """transformers requires this method."""
 
 
-def decode(batch: int = 1, new_tokens: int = workloads.NEW_TOKENS) -> Measure:
-    model, ids = _pretrained(), torch.tensor([workloads.PROMPT_IDS] * batch)
+def decode(batch: int = 1, new_tokens: int = workloads.NEW_TOKENS, **source: str) -> Measure:
+    model, ids = _pretrained(**source), torch.tensor([workloads.PROMPT_IDS] * batch)
 
     @torch.inference_mode()
     def measure() -> float:
@@ -45,8 +45,8 @@ def decode(batch: int = 1, new_tokens: int = workloads.NEW_TOKENS) -> Measure:
     return measure
 
 
-def prefill(length: int) -> Measure:
-    model, ids = _pretrained(), torch.from_numpy(workloads.random_ids(1, length))
+def prefill(length: int, **source: str) -> Measure:
+    model, ids = _pretrained(**source), torch.from_numpy(workloads.random_ids(1, length))
     return torch.inference_mode()(rate(lambda: model(ids, logits_to_keep=1), length))
 
 

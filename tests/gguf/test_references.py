@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
-import tokenizers
 from safetensors.numpy import load_file
-from tokenizers import models, pre_tokenizers
 
-from tests.gguf.samples import REFERENCES, contents
+from tests.gguf.samples import REFERENCES, contents, with_any_tokenizer
 from zeropoint import ZeroPoint
 from zeropoint.api.export import export
-from zeropoint.text.tokenizer import Tokenizer
 
 NAMES = sorted(path.stem for path in REFERENCES.glob("*.gguf"))
 MODELS = REFERENCES.parents[1] / "references"
@@ -28,10 +25,7 @@ def test_its_file_gives_the_logits_of_transformers(name, caplog):
 def test_we_write_its_tensors_and_its_settings(name, origin, tmp_path):
     reference = REFERENCES / f"{name}.gguf"
     model = ZeroPoint.from_pretrained(reference if origin == "gguf" else MODELS / name)
-    backend = tokenizers.Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.tokenizer = Tokenizer(backend, {"eos_token": "</s>"})
-    export(model, tmp_path / "ours.gguf", "F32")
+    export(with_any_tokenizer(model), tmp_path / "ours.gguf", "F32")
     (keys, tensors), (their_keys, theirs) = contents(tmp_path / "ours.gguf"), contents(reference)
     assert tensors.keys() == theirs.keys()
     for tensor in theirs:

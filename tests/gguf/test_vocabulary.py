@@ -1,4 +1,4 @@
-"""Tokenizers through GGUF's keys and back. scripts/check_gguf.py compares with llama.cpp itself."""
+"""Tokenizers through GGUF's keys and back."""
 
 import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
@@ -83,3 +83,12 @@ def test_tokens_that_swallow_spaces_go_by_the_name_phi3_or_are_named(tmp_path, c
     assert back.encode_chat(HELLO) == tokenizer.encode_chat(HELLO) != chatty().encode_chat(HELLO)
     tokenizer.backend.add_tokens([AddedToken("<mask>", lstrip=True, special=True)])
     assert "general.name" not in through_a_file(tokenizer, tmp_path)[1] and "<mask>" in caplog.text
+
+
+def test_an_added_token_past_the_embeddings_is_left_out(tmp_path, caplog):
+    size = (tokenizer := chatty()).vocab_size
+    tokenizer.backend.add_special_tokens(["<image>"])
+    export(exportable(tokenizer=tokenizer, vocab_size=size), path := tmp_path / "a.gguf")
+    back = ZeroPoint.from_pretrained(path).tokenizer
+    assert back.vocab_size == size and "no embedding for <image>" in caplog.text
+    assert back.encode_chat(HELLO) == tokenizer.encode_chat(HELLO)

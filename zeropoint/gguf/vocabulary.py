@@ -82,17 +82,24 @@ def vocabulary_metadata(tokenizer: Tokenizer, size: int, ends: Sequence[int]) ->
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model["type"] != "BPE" or has_affixes or not (is_byte_level or model["byte_fallback"]):
         raise _unknown_to_llama_cpp("it is neither byte-level BPE nor SentencePiece's BPE")
-    if tokenizer.vocab_size > size:
+    chat, chat_ends = _sample_chat(tokenizer)
+    roles = {f"{_ROLES[role]}_token_id": tokenizer._id_of(f"{role}_token") for role in _ROLES}
+    if (
+        max(x or 0 for x in (*model["vocab"].values(), *roles.values(), *chat, *chat_ends, *ends))
+        >= size
+    ):
         raise ZeroPointError(
             f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {size:,} "
             "embeddings. In GGUF they must be as many."
         )
+    # Gemma 3's text models have no embedding for the last token, which stands for an image.
+    if beyond := [token["content"] for token in parts["added_tokens"] if token["id"] >= size]:
+        notice(f"The model has no embedding for {listing(beyond)}, which the file leaves out.")
+        parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] < size]
     tokens, kinds = _tokens(parts, size, is_byte_level)
-    chat, chat_ends = _sample_chat(tokenizer)
     values = {"tokens": tokens, "token_type": kinds, "clean_spaces": False}
     values |= _byte_level(parts) if is_byte_level else _sentencepiece(parts, tokens, kinds, chat)
-    values |= {f"{_ROLES[role]}_token_id": tokenizer._id_of(f"{role}_token") for role in _ROLES}
-    values |= _markers(tokenizer, chat) | _end_keys([*ends[:1], *chat_ends, *ends], tokens)
+    values |= roles | _markers(tokenizer, chat) | _end_keys([*ends[:1], *chat_ends, *ends], tokens)
     templates = {f"{_TEMPLATE}.{name}": text for name, text in tokenizer.named_templates.items()}
     return {
         "general.name": _name_for_stripping(parts["added_tokens"]),

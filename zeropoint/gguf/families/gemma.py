@@ -13,6 +13,11 @@ from zeropoint.models.layers import MOST_LAYERS
 
 _PATTERN, _CAP = "attention.sliding_window_pattern", "final_logit_softcapping"
 _SHARED = "attention.shared_kv_layers"
+_WINDOW_WIDTHS = (
+    "attention.key_length_swa",
+    "attention.value_length_swa",
+    "rope.dimension_count_swa",
+)
 
 
 class Gemma(LlamaLike):
@@ -31,10 +36,9 @@ class Gemma(LlamaLike):
     )
 
     def metadata(self, config: Settings, decoder: Decoder) -> dict[str, Any]:
-        slides = _slides(decoder)
         return super().metadata(config, decoder) | {
             WINDOW: config.integer("sliding_window", config.get("max_position_embeddings")),
-            _PATTERN: slides,
+            _PATTERN: _slides(decoder),
             _CAP: decoder.logit_cap or 0.0,
         }
 
@@ -66,7 +70,6 @@ class Gemma(LlamaLike):
             )
             slides = [(index + 1) % period for index in range(depth)]
         metadata.only(**{"rope.scaling.attn_factor": 1})  # It would reach the windows too.
-        metadata.only(**{"rope.dimension_count_swa": self.window_head_dim(metadata, config)})
         theta = metadata.number("rope.freq_base_swa", 10000)
         return config | {
             "sliding_window": window or config["max_position_embeddings"],
@@ -77,11 +80,6 @@ class Gemma(LlamaLike):
             },
             _CAP: metadata.number(_CAP, self.usual_cap) or None,
         }
-
-    def window_head_dim(self, metadata: Settings, config: dict[str, Any]) -> int:
-        width = metadata.integer("attention.key_length_swa", config["head_dim"])
-        metadata.only(**{"attention.value_length_swa": width})
-        return width
 
 
 def _slides(decoder: Decoder) -> list[bool]:
@@ -100,6 +98,7 @@ class Gemma3(Gemma):
 
     def config(self, metadata: Settings, shapes: Shapes) -> dict[str, Any]:
         config = super().config(metadata, shapes)
+        metadata.only(**dict.fromkeys(_WINDOW_WIDTHS, config["head_dim"]))
         return config | {"query_pre_attn_scalar": _query_scalar(Settings(config, metadata.where))}
 
     def arranged(self, name: str, values: Matrix, config: Settings, for_file: bool) -> Matrix:
@@ -141,7 +140,7 @@ class Gemma4(Gemma):
         shared = config.integer("num_kv_shared_layers", 0, least=0)
         if (first := len(slides) - shared) < 2:
             self.refuse(config, "num_kv_shared_layers" if shared else "num_hidden_layers")
-        # llama.cpp takes the last layer with keys for full attention, and the one before for windows.
+        # llama.cpp has full attention reuse the last layer with keys, and windows the one before.
         if shared and slides[first - 2 : first] != [True, False]:
             self.refuse(config, "num_kv_shared_layers")
         width, window_width = layers[-1].head_dim, layers[slides.index(any(slides))].head_dim
@@ -151,7 +150,7 @@ class Gemma4(Gemma):
             KV_HEADS: _one_or_each([x.mixer.kv_heads for x in layers]),
             "feed_forward_length": _one_or_each(widths),
             **{f"attention.{x}_length": width for x in ("key", "value")},
-            **{f"attention.{x}_length_swa": window_width for x in ("key", "value")},
+            **dict.fromkeys(_WINDOW_WIDTHS, window_width),
             _SHARED: shared,
             "embedding_length_per_layer_input": input_width,
             FACTORS: factors(layers[-1].rope),
@@ -163,10 +162,14 @@ class Gemma4(Gemma):
         if kinds[-1] != FULL:
             metadata.refuse(_PATTERN, "the last layer must have full attention")
         heads = per_layer(metadata, KV_HEADS, config["num_attention_heads"])
+        if len(set(zip(kinds, heads, strict=True))) > len(set(kinds)):
+            metadata.refuse(KV_HEADS, "layers of one type must have heads of one shape")
+        width = metadata.integer(_WINDOW_WIDTHS[0])
+        metadata.only(**dict.fromkeys(_WINDOW_WIDTHS, width))
         full = [index for index, kind in enumerate(kinds) if kind == FULL]
         own = {"head_dim": config["head_dim"], "num_key_value_heads": heads[-1]}
         return config | {
-            "head_dim": self.window_head_dim(metadata, config),
+            "head_dim": width,
             "num_key_value_heads": heads[kinds.index(max(kinds))],  # a window's, if there is one
             "per_layer_config": {str(index): own for index in full},
             "attention_k_eq_v": f"blk.{full[0]}.attn_v.weight" not in shapes,
