@@ -1,4 +1,4 @@
-"""Each family against a file of llama.cpp's converter, and the logits that llama.cpp gave for it."""
+"""Each family against a file of llama.cpp's converter, and llama.cpp's own logits for it."""
 
 import shutil
 
@@ -13,7 +13,7 @@ from zeropoint.api.export import export
 
 RUN = REFERENCES / "run"
 IDS = np.random.default_rng(0).integers(40, size=(1, 24))
-WIDE = {"hidden_size": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+WIDE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 # The converter joins these, and llama.cpp also takes them apart.
 JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
@@ -47,7 +47,8 @@ def test_we_write_the_converters_tensors(name, tmp_path):
 def test_we_write_the_converters_settings(name, tmp_path):
     export(random_model(name), tmp_path / "a.gguf")
     ours, theirs = contents(tmp_path / "a.gguf")[0], contents(RUN / f"{name}.gguf")[0]
-    assert (family := theirs["general.architecture"]) == ours["general.architecture"]
+    family = theirs["general.architecture"]
+    assert family == ours["general.architecture"]
     keys = [key for key in theirs if key.startswith(family) and "vocab_size" not in key]
     expected = {key: theirs[key] for key in keys if not key.endswith("full_attention_interval")}
     assert {key: ours.get(key) for key in expected} == expected
@@ -78,7 +79,9 @@ def test_a_model_comes_back_with_its_logits_and_can_be_saved(name, changes, tmp_
 
 def test_reordered_heads_keep_their_codes_unless_a_block_would_break(tmp_path):
     random_model("qwen3_5_text", **WIDE).save_pretrained(tmp_path / "wide", dtype="int4")
-    export(model := ZeroPoint.from_pretrained(tmp_path / "wide"), out := tmp_path / "a.gguf")
+    export(
+        model := ZeroPoint.from_pretrained(tmp_path / "wide"), out := tmp_path / "a.gguf", "Q4_0"
+    )
     nets = [x.model.layers[0].linear_attn for x in (model, ZeroPoint.from_pretrained(out))]
     np.testing.assert_array_equal(*(net.out_proj.weight.data.unpack()[0] for net in nets))
     np.testing.assert_array_equal(*(np.asarray(net.out_proj.weight.data) for net in nets))
