@@ -36,18 +36,18 @@ class Gemma(LlamaLike):
     )
 
     def metadata(self, config: Settings, decoder: Decoder) -> dict[str, Any]:
+        slides = _slides(decoder)
         return super().metadata(config, decoder) | {
-            WINDOW: config.integer("sliding_window", config.get("max_position_embeddings")),
-            _PATTERN: _slides(decoder),
+            WINDOW: config.integer("sliding_window") if any(slides) else 0,
+            _PATTERN: slides,
             _CAP: decoder.logit_cap or 0.0,
         }
 
     def rope_metadata(self, config: Settings, decoder: Decoder) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         sections = config.section("rope_parameters")
-        for slides, attention in dict(
-            zip(_slides(decoder), attentions(decoder), strict=True)
-        ).items():
+        one_of_each = dict(zip(_slides(decoder), attentions(decoder), strict=True))
+        for slides, attention in one_of_each.items():
             if slides:
                 own = rope_metadata(
                     attention.rope, sections.section(SLIDING), config, (), self.name
@@ -137,13 +137,14 @@ class Gemma4(Gemma):
         if input_width := config.integer("hidden_size_per_layer_input", 0, least=0):
             self.require(config, vocab_size_per_layer_input=config.integer("vocab_size"))
         slides, layers = _slides(decoder), attentions(decoder)
+        if not any(slides):
+            self.refuse(config, "layer_types")
         shared = config.integer("num_kv_shared_layers", 0, least=0)
-        if (first := len(slides) - shared) < 2:
-            self.refuse(config, "num_kv_shared_layers" if shared else "num_hidden_layers")
+        first = len(slides) - shared
         # llama.cpp has full attention reuse the last layer with keys, and windows the one before.
         if shared and slides[first - 2 : first] != [True, False]:
             self.refuse(config, "num_kv_shared_layers")
-        width, window_width = layers[-1].head_dim, layers[slides.index(any(slides))].head_dim
+        width, window_width = layers[-1].head_dim, layers[slides.index(True)].head_dim
         hidden, is_wide = config.integer("intermediate_size"), config.flag("use_double_wide_mlp")
         widths = [hidden] * first + [hidden * (1 + is_wide)] * shared
         return super().metadata(config, decoder) | {

@@ -6,13 +6,14 @@ import numpy as np
 
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
-from zeropoint.gguf.families.base import Family, Shapes, layer_names, reordered
+from zeropoint.gguf.families.base import Family, Shapes, layer_names, per_layer, reordered
 from zeropoint.gguf.rope import FIRST_LENGTH, rope_config, rope_metadata, share_of
 from zeropoint.kernels.formats import Matrix
 from zeropoint.models.decoder import Decoder
 from zeropoint.models.rope import rope_section
 
 KV_HEADS, WINDOW = "attention.head_count_kv", "attention.sliding_window"
+_ROPE_PATTERN = "attention.rope_pattern"
 
 
 class LlamaLike(Family):
@@ -48,8 +49,9 @@ class LlamaLike(Family):
         heads, width = config.integer("num_attention_heads"), head_dim(config)
         if not self.has_head_dim and heads * width != config.integer("hidden_size"):
             self.refuse(config, "head_dim")
-        if not attentions(decoder):
-            self.refuse(config, "layer_types")
+        if self.convolutions and len(set(attends(decoder))) < 2:
+            reason = f"llama.cpp's {self.name} needs layers both with attention and without"
+            config.refuse("layer_types", reason)
         metadata = super().metadata(config, decoder) | {
             KV_HEADS: config.integer("num_key_value_heads", heads),
             "attention.key_length": width,
@@ -130,10 +132,17 @@ class SmolLm3(Llama):
     rope_types, fixed = LlamaLike.rope_types, LlamaLike.fixed
 
     def metadata(self, config: Settings, decoder: Decoder) -> dict[str, Any]:
-        if any((x.rope is None) != (n % 4 == 3) for n, x in enumerate(attentions(decoder))):
+        turns = [attention.rope is not None for attention in attentions(decoder)]
+        if turns != [index % 4 < 3 for index in range(len(turns))]:
             is_listed = config.get("no_rope_layers", None)
             self.refuse(config, "no_rope_layers" if is_listed else "no_rope_layer_interval")
-        return super().metadata(config, decoder)
+        return super().metadata(config, decoder) | {_ROPE_PATTERN: turns}
+
+    def config(self, metadata: Settings, shapes: Shapes) -> dict[str, Any]:
+        config = super().config(metadata, shapes)
+        if metadata.get(_ROPE_PATTERN, None) is not None:
+            config["no_rope_layers"] = list(map(int, per_layer(metadata, _ROPE_PATTERN)))
+        return config
 
 
 class Qwen2(LlamaLike):
