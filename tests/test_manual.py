@@ -20,6 +20,7 @@ import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 
+from tests.gguf.samples import exportable
 from tests.models.bert import samples
 from tests.tiny import PAIRS, tiny_model, write_rows
 from zeropoint import Checkpoint, Sequential, ZeroPoint, nn
@@ -161,11 +162,10 @@ def write_files():
 
 @pytest.fixture
 def models(hub, tmp_path, monkeypatch):
-    for model_type, repo in ("llama", MODEL), ("zeropoint", "Holmes2011/ZeroPoint"):
-        model = tiny_model(model_type)
+    for model, repo in (exportable(), MODEL), (tiny_model("zeropoint"), "Holmes2011/ZeroPoint"):
         model.generation_config = {"max_new_tokens": 5}
-        model.save_pretrained(tmp_path / model_type)
-        hub.add_repo(repo, tmp_path / model_type)
+        model.save_pretrained(tmp_path / repo)
+        hub.add_repo(repo, tmp_path / repo)
     hub.add_repo("google-bert/bert-base-uncased", samples.REFERENCES / "words")
     hub.add_repo("sentence-transformers/all-MiniLM-L6-v2", samples.REFERENCES / "plain")
     hub.add_repo("cross-encoder/ms-marco-MiniLM-L6-v2", samples.REFERENCES / "reranker")
