@@ -1,9 +1,10 @@
 """Record what Keras gives for the programs in tests/keras/programs.py.
 
-    pip install keras tensorflow-cpu
+    pip install keras==3.12.0 tensorflow-cpu
     python -m scripts.record_keras_references
 
-Keras's TextVectorization needs TensorFlow, whatever the backend.
+Keras's TextVectorization needs TensorFlow, whatever the backend. In Keras 3.16, a recurrent layer
+drops its input's mask.
 """
 
 import json

@@ -68,7 +68,7 @@ def test_thread_limits_end_with_their_scope(monkeypatch):
         assert thread_count() == 1 and set(blas_threads()) <= {1}
     monkeypatch.delenv("ZEROPOINT_THREADS")
     tiny_model().finetune(PAIRS, steps=1)
-    assert blas_threads() == before
+    assert set(blas_threads()) == set(before)  # Numba may have loaded SciPy's BLAS meanwhile.
 
 
 def test_the_cap_holds_from_any_thread_and_the_setting_comes_back(monkeypatch):

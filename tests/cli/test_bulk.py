@@ -45,7 +45,7 @@ def bulk(base, tmp_path, monkeypatch):
     return generate
 
 
-def test_each_row_is_asked_as_training_would_put_it(bulk, base, tmp_path):
+def test_each_row_is_asked_as_training_would_put_it(bulk, base, tmp_path, caplog):
     system, hello = (
         {"role": "system", "content": "Be brief"},
         {"role": "assistant", "content": "Hi"},
@@ -59,7 +59,8 @@ def test_each_row_is_asked_as_training_would_put_it(bulk, base, tmp_path):
         ({"text": "Six and"}, "Six and"),
     ]
     write_rows(tmp_path / "rows.jsonl", [row for row, _ in asked])
-    assert "6 answers reached the limit" in bulk("--batch-size", 2, "--min-new-tokens", 4).stderr
+    bulk("--batch-size", 2, "--min-new-tokens", 4)
+    assert "6 answers reached the limit" in caplog.text
     model, found = ZeroPoint.from_pretrained(base), rows_of(tmp_path / "out.jsonl")
     assert found[4].pop("original_output") == "mine"
     for written, (row, prompt) in zip(found, asked, strict=True):
@@ -76,7 +77,7 @@ def test_a_table_is_asked_by_a_named_column(bulk, tmp_path):
     assert {row["output"] for row in found} <= {"yes", "no"}
 
 
-def test_a_bad_row_keeps_its_place_and_spares_the_rest(bulk, tmp_path, monkeypatch):
+def test_a_bad_row_keeps_its_place_and_spares_the_rest(bulk, tmp_path, monkeypatch, caplog):
     def take(self, position, logits, take=Continuation.take):
         if self.prompt_length > 50:
             raise ZeroPointError("It broke.")
@@ -85,7 +86,8 @@ def test_a_bad_row_keeps_its_place_and_spares_the_rest(bulk, tmp_path, monkeypat
     monkeypatch.setattr(Continuation, "take", take)
     rows = [{"prompt": x} for x in ("", "Good", "long " * 9000, "x" * 50, "Fine")] + [{"other": 1}]
     write_rows(tmp_path / "rows.jsonl", rows)
-    assert "4 rows with an output of null. The first is rows.jsonl, line 1" in bulk().stderr
+    bulk()
+    assert "4 rows with an output of null. The first is rows.jsonl, line 1" in caplog.text
     found = rows_of(tmp_path / "out.jsonl")
     assert [row["output"] is None for row in found] == [True, False, True, True, False, True]
     causes = [row["output_error"] for row in found if row["output"] is None]
@@ -93,7 +95,7 @@ def test_a_bad_row_keeps_its_place_and_spares_the_rest(bulk, tmp_path, monkeypat
         assert words in cause
 
 
-def test_a_killed_run_resumes_to_the_same_file(base, bulk, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_to_the_same_file(base, bulk, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ZEROPOINT_BACKEND", "numpy")
     write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Row {n}"} for n in range(120)])
     flags, out = ["--temperature", 1, "--seed", 5, *FOUR], tmp_path / "out.jsonl"
@@ -103,9 +105,10 @@ def test_a_killed_run_resumes_to_the_same_file(base, bulk, tmp_path, monkeypatch
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL and 2 < len(rows_of(out)) < 120
-    assert "of the 120 rows already" in bulk(*flags).stderr
+    bulk(*flags)
     resumed = out.read_bytes()
-    assert "already" not in bulk(*flags, "--overwrite").stderr
+    bulk(*flags, "--overwrite")
+    assert caplog.text.count("of the 120 rows already") == 1
     assert resumed == out.read_bytes() and len({row["output"] for row in rows_of(out)}) > 100
 
 
@@ -118,11 +121,29 @@ def test_half_a_line_is_written_again(bulk, tmp_path, lost):
     assert out.read_bytes() == whole
 
 
-def test_a_run_does_not_go_on_from_another(bulk, tmp_path):
+def test_an_answer_that_breaks_its_constraint_says_so(bulk, tmp_path):
+    bulk("--regex", "[a-z]{20}")
+    assert all("cut short" in row["output_error"] for row in rows_of(tmp_path / "out.jsonl"))
+
+
+def test_a_rows_variables_outrank_the_flags(bulk, tmp_path):
+    (model := tiny_model()).tokenizer.chat_template = "{{ messages[0].content }}{{ a }}{{ b }}"
+    model.save_pretrained("moody")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go", "chat_template_kwargs": {"b": "3"}}])
+    bulk("--chat-template-kwargs", '{"a": "1", "b": "2"}', model="moody")
+    outputs = [model.generate(x, max_new_tokens=4) for x in ("Go13", "Go12", "Go3")]
+    assert [x == rows_of(tmp_path / "out.jsonl")[0]["output"] for x in outputs] == [1, 0, 0]
+
+
+def test_a_run_does_not_go_on_from_another(bulk, base, tmp_path):
     bulk()
     whole = (out := tmp_path / "out.jsonl").read_bytes()
     tiny_model(seed=1).save_pretrained("other")
     assert "another model" in bulk(model="other", succeeds=False).stderr
+    (same := ZeroPoint.from_pretrained(base)).generation_config = {"repetition_penalty": 2}
+    same.save_pretrained("same")
+    assert "another model" in bulk(model="same", succeeds=False).stderr
+    assert "99999" in bulk("--overwrite", "--logit-bias", '{"99999": 1}', succeeds=False).stderr
     assert "another --temperature" in bulk("--temperature", 1, succeeds=False).stderr
     with FileLock(tmp_path / ".out.jsonl.lock"):
         assert "Another run" in bulk("--overwrite", succeeds=False).stderr
@@ -180,5 +201,7 @@ def test_a_chat_never_writes_over_what_is_not_its_cache(base, tmp_path):
     done = run("chat", base, "--file", notes, "--cache", notes, succeeds=False)
     assert "not a saved cache" in done.stderr and notes.read_text() == "Mine"
     assert "no " in run("chat", base, "--cache", tmp_path / "absent", succeeds=False).stderr
+    ZeroPoint.from_pretrained(base).prefill("Mine").save(saved := tmp_path / "python.cache")
+    assert "--file" in run("chat", base, "--cache", saved, succeeds=False).stderr
     notes.write_text("word " * 9000)
     assert "context" in run("chat", base, "--file", notes, succeeds=False).stderr

@@ -281,7 +281,6 @@ def test_each_unused_column_is_counted_on_a_line_of_its_own(caplog):
         "  2 rows with 0 in the column 'weight', which is not used (first at item 2)",
         "  1 row with test in the column 'split', which is not used (first at item 2)",
         "  1 row with the column 'split', which is not used (first at item 3)",
-        "  1 row with the column 'history', which is not used (first at item 3)",
         "  1 row with false in the column 'kto_tag', which is not used (first at item 4)",
     ]
 

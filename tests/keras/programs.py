@@ -59,7 +59,7 @@ def translator(keras):
     decoded = k.LSTM(4, return_sequences=True)(words(target), initial_state=state)
     model = keras.Model([source, target], k.Dense(3)(decoded))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    return model, [IDS, IDS[::-1]], TAGS, {"loss": loss}, {}
+    return model, [IDS, IDS[::-1] % 5 + 1], TAGS, {"loss": loss}, {}
 
 
 def transformer(keras):
@@ -117,7 +117,7 @@ PROGRAMS = {
     "lstm": on(SEQUENCES, lambda k: [sequences(k.LSTM), k.LSTM(2, go_backwards=True)]),
     "gru": on(SEQUENCES, lambda k: [k.Bidirectional(sequences(k.GRU), "mul"), k.GRU(2)]),
     "masked lstm": masked(lambda k: [sequences(k.LSTM), k.Dense(2), k.LSTM(2)]),
-    "masked gru": masked(lambda k: [sequences(k.GRU, go_backwards=True), k.GRU(2)]),
+    "masked gru": masked(lambda k: [sequences(k.GRU), k.GRU(2, go_backwards=True)]),
     "masked both ways": masked(lambda k: [k.Bidirectional(k.LSTM(2))]),
     "masked mean": masked(lambda k: [k.Bidirectional(sequences(k.LSTM)), k.GlobalAvgPool1D()]),
     "masked outputs": masked(lambda k: [k.Bidirectional(sequences(k.LSTM), "ave")]),

@@ -177,15 +177,14 @@ def test_weights_for_one_of_two_outputs():
     assert found["loss"] == pytest.approx(plain["kind_loss"] + 3 * plain["size_loss"])
 
 
-@pytest.mark.parametrize(("labels", "epochs"), [(IS_RARE, 4), (1 - IS_RARE, 2)])
+@pytest.mark.parametrize(("labels", "epochs"), [(IS_RARE, 3), (1 - IS_RARE, 2)])
 def test_early_stopping_knows_that_an_area_should_rise(labels, epochs):
     model = keras.Sequential([Dense(1, "sigmoid", kernel_initializer="ones")])
     model.compile(optim.SGD(0.5), "binary_crossentropy", metrics=[nn.metrics.AUC(name="area")])
     stop = keras.callbacks.EarlyStopping("val_area", verbose=0)
     data = ROWS, labels, WEIGHTS
-    assert (
-        len(model.fit(ROWS, IS_RARE, 32, 4, validation_data=data, callbacks=[stop]).epoch) == epochs
-    )
+    history = model.fit(ROWS, IS_RARE, 32, 4, validation_data=data, callbacks=[stop]).history
+    assert (np.diff(history["val_area"]) > 0).tolist() == [True] * (epochs - 2) + [False]
 
 
 def test_keras_spellings_give_the_same_optimizer():

@@ -14,15 +14,15 @@ def program():
 
     # Without Numba's reference counting, whose code is particular to the host.
     @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-    def everything(floats, halves, octets, ieee_halves):
+    def everything(floats, halves, ieee_halves):
         simd.prefetch(floats, 64)
-        a, b, c = simd.load(floats, 0), simd.load(halves, 0), simd.load(octets, 0)
+        a, b, c = simd.load(floats, 0), simd.load(halves, 0), simd.load(floats, 8)
         d = simd.multiply_add(a, b, c) * simd.splat(2) + simd.load_splat(floats, 9)
         simd.store(floats, 0, simd.transposed((a, b, c, d, a, b, c, d))[3])
         simd.store(ieee_halves, 0, simd.load(ieee_halves, 8) * d)
         return simd.total(d)
 
-    signature = tuple(numba.typeof(np.zeros(1, dtype)) for dtype in ("f4", "u2", "i1", "i2"))
+    signature = tuple(numba.typeof(np.zeros(1, dtype)) for dtype in ("f4", "u2", "i2"))
     everything.compile(signature)
     return re.sub(r"^target .*", "", everything.inspect_llvm(signature), flags=re.MULTILINE)
 

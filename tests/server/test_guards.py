@@ -8,6 +8,7 @@ import socket
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import openai
 import pytest
 from click.testing import CliRunner
@@ -160,8 +161,9 @@ def test_the_command_serves_adapters_and_drains_at_sigterm(base, tmp_path, monke
         model = ZeroPoint.from_pretrained("base")
         if name != "base":
             model.add_adapter(2, seed=seed)
+            rng = np.random.default_rng(seed)
             for parameter in model.parameters():
-                parameter.data += 0.3 * parameter.requires_grad * (seed - 1)
+                parameter.data += parameter.requires_grad * rng.normal(0, 0.3, parameter.shape)
             model.save_pretrained(name)
         expected[name] = model.generate("Say", **options)
     assert len(set(expected.values())) == 3

@@ -1,6 +1,5 @@
 """The official client drives each route, and gets what the models give in Python."""
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -292,6 +291,7 @@ REFUSED = {
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tools": function() * 2}, "a name of its own"),
         ({"tools": function(parameters=UNIQUE, strict=True)}, "uniqueItems"),
+        ({"tools": function(parameters=UNIQUE), "tool_choice": "required"}, "uniqueItems"),
         ({"tool_choice": "required"}, "no such function"),
     ],
     "completions": [
@@ -331,8 +331,6 @@ def test_what_cant_be_honoured_is_a_400(client, route, fields, cause):
     assert caught.value.type == "invalid_request_error"
 
 
-def test_a_tool_that_isnt_strict_may_have_any_schema(chat, models):
-    [brace] = models[CHAT].tokenizer.encode("}")
-    fields = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": {brace: 100}}
-    [choice] = chat(tools=function(parameters=UNIQUE), max_tokens=99, **fields).choices
-    assert json.loads(choice.message.tool_calls[0].function.arguments) == {}
+def test_a_tool_that_is_neither_strict_nor_required_may_have_any_schema(chat):
+    answer = chat(tools=function(parameters=UNIQUE), max_tokens=3, parallel_tool_calls=False)
+    assert answer.usage.completion_tokens

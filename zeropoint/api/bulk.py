@@ -33,11 +33,16 @@ _SPEED_ONLY = ("batch_size", "speculate")
 
 
 def answers(
-    model: ZeroPoint, questions: Iterable[Question], keywords: Keywords, first: int = 0
+    model: ZeroPoint,
+    questions: Iterable[Question],
+    keywords: Keywords,
+    variables: Mapping[str, Any] | None,
+    first: int = 0,
 ) -> Iterator[tuple[Question, Reply | ZeroPointError]]:
     """Each question with its reply, or with why it has none. `first` counts any that came before.
 
-    A prompt is put to the model as training would have put it.
+    A prompt is put to the model as training would have put it. A row's own variables for the
+    template outrank `variables`.
     """
     replier = functools.cache(lambda ends: model._replier(keywords, None, ends))
     options, tokenizer = replier(()).options, model._require_tokenizer()
@@ -47,12 +52,12 @@ def answers(
         if isinstance(asked := question.asked, ZeroPointError):
             raise asked
         if isinstance(asked, str):
-            prompt = model._encoder().text(asked)
+            prompt = model._prompter().text(asked)
         elif asked.is_raw or (asked.is_pair and not tokenizer.has_chat_template(asked.tools)):
-            prompt = model._encoder().text("\n\n".join(m["content"] for m in asked.messages))
+            prompt = model._prompter().text("\n\n".join(m["content"] for m in asked.messages))
         else:
-            prompt = model._encoder(asked.tools, asked.variables).chat(asked.messages)
-        model._checked(prompt.ids)
+            merged = {**(variables or {}), **(asked.variables or {})}
+            prompt = model._prompter(asked.tools, merged).chat(asked.messages)
         return replier(tuple(prompt.ends_of_turn or ())).reply(prompt, index)
 
     def replies() -> Iterator[Reply]:
@@ -79,7 +84,13 @@ def answers(
         notice(f"{counted(cut, 'answer')} reached the limit of {option('max_new_tokens')}.")
 
 
-def exact_match(model: ZeroPoint, data: Dataset, columns: Columns, keywords: Keywords) -> float:
+def exact_match(
+    model: ZeroPoint,
+    data: Dataset,
+    columns: Columns,
+    keywords: Keywords,
+    variables: Mapping[str, Any] | None,
+) -> float:
     """The share of last answers that the model writes exactly, but for spaces at their ends.
 
     Unless `keywords` ask for sampling, the likeliest tokens are taken, whatever the model's config.
@@ -95,7 +106,7 @@ def exact_match(model: ZeroPoint, data: Dataset, columns: Columns, keywords: Key
             yield question
 
     right, faults = 0, _Faults("counted as wrong")
-    for question, reply in _progress(answers(model, questions(), keywords), total):
+    for question, reply in _progress(answers(model, questions(), keywords, variables), total):
         answer = wanted.popleft()
         if isinstance(reply, ZeroPointError):
             faults.add(question, reply)
@@ -132,27 +143,34 @@ def write_answers(
     data: Dataset,
     columns: Columns,
     keywords: Keywords,
+    variables: Mapping[str, Any] | None,
     total: int,
     out: Path,
     overwrite: bool,
 ) -> None:
     """Write each of the `total` rows to `out` with its `output`, after those that it has."""
     given = {**keywords, "text_column": columns.text, "prompt_column": columns.prompt}
+    given |= {"chat_template_kwargs": variables}
     settings = {key: x for key, x in given.items() if x is not None and key not in _SPEED_ONLY}
-    settings["model"] = model._origin().weights
+    tokenizer = model._replier(keywords).tokenizer  # A bad option must not cost the file's rows.
+    templates = tokenizer.chat_template, tokenizer.named_templates
+    settings["model"] = model._origin(), model.generation_config, templates
     faults = _Faults("with an output of null")
     with _resumable(checked_path(out), settings, overwrite) as file:
         if done := _count_written(file, read_questions(data, columns), out):
             again = option("overwrite", True)
             notice(f"{out} has {done:,} of the {total:,} rows already. {again} starts again.")
         questions = itertools.islice(read_questions(data, columns), done, None)
-        for question, reply in _progress(answers(model, questions, keywords, done), total, done):
+        replies = answers(model, questions, keywords, variables, done)
+        for question, reply in _progress(replies, total, done):
             row = _kept(question.values)
             if isinstance(reply, ZeroPointError):
                 faults.add(question, reply)
                 row |= {"output": None, "output_error": str(reply)}
             else:
                 row["output"] = reply.text
+                if reply.breaks_constraint:
+                    row["output_error"] = f"It was cut short by {option('max_new_tokens')}."
             file.write(_line(row))
             file.flush()
     faults.report(total)

@@ -22,11 +22,10 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
-from zeropoint.functional.checks import as_indices
 from zeropoint.hub.tensors import TensorReader
 from zeropoint.inference.engine import Engine
 from zeropoint.inference.generation import Generation, in_order
-from zeropoint.inference.prompts import Encoder, Prompt, Replier, Tools
+from zeropoint.inference.prompts import Prompt, Prompter, Replier, Tools
 from zeropoint.inference.replies import Completion, Reply
 from zeropoint.inference.requests import Constraint, Request
 from zeropoint.inference.sampling import Keywords, Options, ignored_keys
@@ -205,27 +204,30 @@ class ZeroPoint(Pretrained):
 
         A prompt is a str or messages. Either argument may be a list, which gives a list.
         """
-        encoder, are_lists = self._encoder(), (isinstance(text, list | tuple), _is_several(prompt))
+        prompter, are_lists = (
+            self._prompter(),
+            (isinstance(text, list | tuple), _is_several(prompt)),
+        )
         if all(are_lists) and len(text) != len(prompt):
             raise ZeroPointError(f"There are {len(text)} texts, and {len(prompt)} prompts.")
         count = len(text) if are_lists[0] else len(prompt) if are_lists[1] else 1
         texts: Sequence[Any] = text if are_lists[0] else [text] * count
         if are_lists[1]:
-            prompts: Iterable[Prompt | None] = map(encoder.either, prompt)
+            prompts: Iterable[Prompt | None] = map(prompter.either, prompt)
         else:
-            prompts = itertools.repeat(None if prompt is None else encoder.either(prompt), count)
+            prompts = itertools.repeat(None if prompt is None else prompter.either(prompt), count)
         scores = [np.zeros(0, np.float32)] * count
         places: dict[Request, int] = {}
 
         def requests() -> Iterator[Request]:
             for index, (one, before) in enumerate(zip(texts, prompts, strict=True)):
                 if before is None:
-                    ids, start = encoder.tokenizer.encode_prompt(one, self.context), 1
+                    ids, start = prompter.tokenizer.encode_prompt(one, self.context), 1
                 elif start := len(before.ids):
-                    ids = [*before.ids, *encoder.after(before, one)]
+                    ids = [*before.ids, *prompter.after(before, one)]
                 else:
                     raise ZeroPointError("The prompt is empty, and the model has no start token.")
-                if len(self._checked(ids)) > start:
+                if len(self._predictor.checked(ids)) > start:
                     places[request := Request(self._predictor, ids, start, 0)] = index
                     yield request
 
@@ -249,7 +251,7 @@ class ZeroPoint(Pretrained):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Cache:
         """Read a text or messages into a cache. A later call with it reads only what is new."""
-        ids = self._checked(self._encoder(tools, chat_template_kwargs).opening(prompt))
+        ids = self._predictor.checked(self._prompter(tools, chat_template_kwargs).opening(prompt))
         engine = self._engine(cache=self.new_cache() if cache is None else cache)
         with engine.cache.locked():
             list(engine.results([Request(self._predictor, ids, len(ids))]))
@@ -274,7 +276,7 @@ class ZeroPoint(Pretrained):
                     f"adapter or another {checks.option('dtype')}."
                 )
         cache = self.new_cache(len(file.tokens), file.dtype)
-        cache.load(file)
+        cache.fill(file)
         return cache
 
     def _origin(self) -> Origin:
@@ -304,14 +306,14 @@ class ZeroPoint(Pretrained):
         """
         if not isinstance(prompt, list | tuple):
             return "".join(self.stream(prompt, cache=cache, **options))
-        replies = self._replies(map(self._encoder().text, prompt), options, cache)
+        replies = self._replies(map(self._prompter().text, prompt), options, cache)
         return [reply.text for reply in replies]
 
     def stream(
         self, prompt: str, *, cache: Cache | None = None, **options: Unpack[Keywords]
     ) -> Generation:
         """An iterator of pieces of text that join to what `generate` returns."""
-        return self._generation(self._encoder().text(prompt), options, cache)
+        return self._generation(self._prompter().text(prompt), options, cache)
 
     @overload
     def chat(
@@ -365,14 +367,14 @@ class ZeroPoint(Pretrained):
         Pass the same `new_cache()` with each turn, and only what is new will be read.
         """
         checks.instance("stream", stream, int | None, "True or False")
-        encoder = self._encoder(tools, chat_template_kwargs)
+        prompter = self._prompter(tools, chat_template_kwargs)
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         if not isinstance(first, list | tuple):
-            reply = self._generation(encoder.chat(messages), options, cache)
+            reply = self._generation(prompter.chat(messages), options, cache)
             return reply if stream else "".join(reply)
         if stream or cache is not None:
             raise ZeroPointError("stream and cache are for one conversation, and this is a list.")
-        return [reply.text for reply in self._replies(map(encoder.chat, messages), options)]
+        return [reply.text for reply in self._replies(map(prompter.chat, messages), options)]
 
     @overload
     def complete(self, prompt: str | Messages, **options: Any) -> Completion: ...
@@ -394,11 +396,11 @@ class ZeroPoint(Pretrained):
 
         With `logprobs=N`, each token comes with its log-probability and the N likeliest tokens'.
         """
-        encoder = self._encoder(tools, chat_template_kwargs)
+        prompter = self._prompter(tools, chat_template_kwargs)
         if _is_several(prompt):
-            replies = self._replies(map(encoder.either, prompt), options, cache, logprobs)
+            replies = self._replies(map(prompter.either, prompt), options, cache, logprobs)
             return [reply.completion() for reply in replies]
-        generation = self._generation(encoder.either(prompt), options, cache, logprobs)
+        generation = self._generation(prompter.either(prompt), options, cache, logprobs)
         list(generation)
         return generation.reply.completion()
 
@@ -406,9 +408,9 @@ class ZeroPoint(Pretrained):
         self, prompt: Prompt, keywords: Keywords, cache: Cache | None, logprobs: int | None = None
     ) -> Generation:
         replier = self._replier(keywords, logprobs, prompt.ends_of_turn or ())
-        self._checked(replier.checked(prompt).ids)
+        reply = replier.reply(prompt)
         engine = self._engine(1, replier.options.cache_dtype, cache, remembers=cache is not None)
-        return Generation(engine, replier.reply(prompt))
+        return Generation(engine, reply)
 
     def _replies(
         self,
@@ -424,7 +426,7 @@ class ZeroPoint(Pretrained):
         ends = {end for prompt in prompts for end in prompt.ends_of_turn or ()}
         replier = self._replier(keywords, logprobs, ends)
         for prompt in prompts:
-            self._checked(replier.checked(prompt).ids)
+            replier.check(prompt)
         options = replier.options
         engine = self._engine(options.batch_size, options.cache_dtype, remembers=False)
         return in_order(engine, map(replier.reply, prompts, itertools.count()))
@@ -444,9 +446,8 @@ class ZeroPoint(Pretrained):
         if isinstance(prompt, list) and prompt and all(type(x) is int for x in prompt):
             encoded = Prompt(prompt)
         else:
-            encoded = self._encoder(tools, chat_template_kwargs).either(prompt)
+            encoded = self._prompter(tools, chat_template_kwargs).either(prompt)
         replier = self._replier(keywords, logprobs, encoded.ends_of_turn or (), constraint)
-        self._checked(replier.checked(encoded).ids)
         return replier.reply(encoded, index)
 
     def _replier(
@@ -501,16 +502,10 @@ class ZeroPoint(Pretrained):
     def _predictor(self) -> Predictor:
         return Predictor(self.model, self.lm_head)
 
-    def _encoder(
+    def _prompter(
         self, tools: Tools | None = None, variables: Mapping[str, Any] | None = None
-    ) -> Encoder:
-        return Encoder(self._require_tokenizer(), self.context, tools, variables)
-
-    def _checked(self, ids: Sequence[int]) -> Sequence[int]:
-        """Ids that this model has, and not too many."""
-        self.model.check_length(len(ids))
-        as_indices(np.array(ids or [0]), len(self.lm_head.weight), "Ids")
-        return ids
+    ) -> Prompter:
+        return Prompter(self._require_tokenizer(), self.context, tools, variables)
 
     def _end_tokens(self) -> list[int]:
         """Every id that the tokenizer or either config names as ending a text."""

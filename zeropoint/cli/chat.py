@@ -21,6 +21,7 @@ from zeropoint.cli.options import (
     generation_flags,
     json_flag,
     paths_flag,
+    variables_flag,
     with_model,
 )
 from zeropoint.hub.folders import checked_path
@@ -35,7 +36,7 @@ _HI = {"role": "user", "content": "Hi"}
 @with_model
 @click.option("--system", help="Instructions that open the conversation.")
 @json_flag("--tools", "The schemas of the tools, as JSON text.")
-@json_flag("--chat-template-kwargs", "Variables for the chat template.")
+@variables_flag
 @paths_flag("--file", False, "Text files to talk about. They are read once, and outlast /reset.")
 @click.option(
     "--cache",
@@ -69,7 +70,11 @@ def command(
     model = load(ZeroPoint)
     if cache_file and is_saved:
         cache = model.load_cache(cache_file)
-        opening = opening or cache.notes.get("opening", [])
+        if not (opening := opening or cache.notes.get("opening", [])):
+            raise ZeroPointError(
+                f"`zeropoint chat` didn't save {cache_file}, so its messages are unknown. "
+                "Give --file or --system."
+            )
     else:
         cache = model.new_cache(dtype=options["cache_dtype"] or "float32")
     if file or cache_file:

@@ -17,12 +17,21 @@ from zeropoint.cli.options import (
     encoding_flag,
     generation_flags,
     paths_flag,
+    variables_flag,
     with_model,
 )
 from zeropoint.hub.folders import checked_path
 from zeropoint.inference.generation import Generation
 
-_BULK_FLAGS = ("data", "out", "overwrite", "prompt_column", "text_column", "encoding")
+_BULK_FLAGS = (
+    "data",
+    "out",
+    "overwrite",
+    "prompt_column",
+    "text_column",
+    "encoding",
+    "chat_template_kwargs",
+)
 
 
 @click.command("generate", cls=PathsCommand)
@@ -42,6 +51,7 @@ _BULK_FLAGS = ("data", "out", "overwrite", "prompt_column", "text_column", "enco
 )
 @click.option("--text-column", help="Or one of plain text, to continue.  [default: text]")
 @encoding_flag
+@variables_flag
 @click.option("--batch-size", type=int, help="The most rows in flight.  [default: 32, if they fit]")
 def command(load: Callable[..., ZeroPoint], prompt: str | None, **options: Any) -> None:
     """Continue PROMPT with MODEL, a Hub repo or a folder. A PROMPT of - reads standard input."""
@@ -74,6 +84,7 @@ def _answer_rows(
     prompt_column: str | None,
     text_column: str | None,
     encoding: str | None,
+    chat_template_kwargs: dict[str, Any] | None,
 ) -> None:
     from zeropoint.api import bulk  # A single prompt needn't wait for these.
     from zeropoint.data.columns import Columns
@@ -87,7 +98,8 @@ def _answer_rows(
     for note in rows.notes:
         notice(note)
     total = bulk.count_questions(rows, columns)
-    bulk.write_answers(load(ZeroPoint), rows, columns, options, total, out, overwrite)
+    model = load(ZeroPoint)
+    bulk.write_answers(model, rows, columns, options, chat_template_kwargs, total, out, overwrite)
 
 
 def show(generation: Generation) -> str:

@@ -11,6 +11,7 @@ import zeropoint
 from zeropoint.api import checkpoint
 from zeropoint.api.kinds import kind_of
 from zeropoint.api.pretrained import Pretrained
+from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
 from zeropoint.inference.sampling import Options
@@ -88,6 +89,20 @@ def _json(context: click.Context, flag: click.Parameter, text: str | None) -> An
 
 def json_flag(name: str, meaning: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="JSON", callback=_json, help=meaning)
+
+
+def _variables(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+    variables = _json(context, flag, text)
+    checks.instance("chat_template_kwargs", variables, dict | None, "a JSON object")
+    return variables
+
+
+variables_flag = click.option(
+    "--chat-template-kwargs",
+    metavar="JSON",
+    callback=_variables,
+    help="Variables for the chat template.",
+)
 
 
 def _choices(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> Any:

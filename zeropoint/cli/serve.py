@@ -124,7 +124,7 @@ def _load(
         found = checkpoints[name]
         found.set_num_slots(num_slots)
         place = found.base.commit or Path(found.base.name).resolve()
-        weights = place, found.subfolder, found.config.values.get("num_slots")
+        weights = place, found.subfolder, found.base.gguf_file, found.config.values.get("num_slots")
         if found.adapter and isinstance(base := loaded.get(weights), ZeroPoint):
             models[name], bases[name] = base._adapted(found), base
         else:

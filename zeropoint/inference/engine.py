@@ -219,7 +219,7 @@ class Engine:
     def _rows_allowed(self, length: int) -> int:
         if self._memory is None:
             return self.batch_size
-        length = -(-length // 128) * 128
+        length = -(-length * 3 // 256) * 128  # A cache grows by half at a time.
         if length not in self._row_bytes:
             # Memory grows at most in step with the length, and only a probe knows by how much.
             probe, sizes = self._new_cache(1), []

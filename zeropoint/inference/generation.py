@@ -9,7 +9,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.inference.engine import Engine
-from zeropoint.inference.replies import CUT_SHORT, Reply
+from zeropoint.inference.replies import Reply
 from zeropoint.inference.requests import Request
 
 
@@ -35,7 +35,7 @@ def in_order(engine: Engine, replies: Iterable[Reply], raises: bool = True) -> I
             if request.ended_by:
                 del unfinished[request]
         while order and order[0].request not in unfinished:
-            cut += _breaks_constraint(order[0])
+            cut += order[0].breaks_constraint
             yield order.popleft()
     _report_cut(cut)
 
@@ -85,7 +85,7 @@ class Generation:
                 self.prefill_seconds += time.perf_counter() - started
             if self.reply.request.ended_by:
                 self._is_over = True
-                _report_cut(_breaks_constraint(self.reply))
+                _report_cut(self.reply.breaks_constraint)
             if piece:
                 return piece
         raise StopIteration
@@ -102,10 +102,6 @@ class Generation:
             self._cache_uses = -1  # If the step doesn't finish, the stream can't go on.
             yield
             self._cache_uses = cache.uses
-
-
-def _breaks_constraint(reply: Reply) -> bool:
-    return reply.request.is_constrained and reply.request.ended_by in CUT_SHORT
 
 
 def _report_cut(count: int) -> None:

@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoder:
+class Prompter:
     """Makes prompts that fit `context`. Chats get the `tools` and the template's `variables`."""
 
     tokenizer: Tokenizer
@@ -83,12 +83,13 @@ class Replier:
     alternatives: int | None = None
     constraint: Constraint | None = None
 
-    def checked(self, prompt: Prompt) -> Prompt:
-        """A prompt that leaves room for its reply."""
+    def check(self, prompt: Prompt) -> None:
+        """A prompt must be of the model's ids, and leave room for its reply."""
         new_token_limit(len(prompt.ids), self.model.decoder.context, self.options)
-        return prompt
+        self.model.checked(prompt.ids)
 
     def reply(self, prompt: Prompt, index: int = 0) -> Reply:
+        self.check(prompt)
         tokenizer, options, ids = self.tokenizer, self.options, prompt.ids
         is_chat = prompt.ends_of_turn is not None
         if is_chat and self.constraint is not None:  # It leaves no room to reason.

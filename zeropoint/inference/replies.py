@@ -63,6 +63,10 @@ class Reply:
         self._opening = tokenizer.decode(prompt[-16:], skip_special_tokens=False) * has_parts
         self._sent = "", "", 0  # the text, the reasoning and the number of tokens in deltas so far
 
+    @property
+    def breaks_constraint(self) -> bool:
+        return self.request.is_constrained and self.request.ended_by in CUT_SHORT
+
     def read(self) -> str:
         """The text that is new, and known not to belong to a stop string."""
         request, stop, piece = self.request, self._stop, ""

@@ -49,6 +49,12 @@ class Predictor:
     decoder: Decoder
     head: Linear
 
+    def checked(self, ids: Sequence[int]) -> Sequence[int]:
+        """Ids that this model has, and not too many."""
+        self.decoder.check_length(len(ids))
+        as_indices(np.array(ids or [0]), len(self.head.weight), "Ids")
+        return ids
+
     def logits(self, ids: np.ndarray, count: np.ndarray, cache: Cache) -> np.ndarray:
         """Add each row's first `count` ids to the cache, and return (batch, time, vocab) logits."""
         return self._project(self._padded(ids, count, cache))

@@ -212,7 +212,7 @@ class Cache:
                 path, self.origin, self.dtype, self.notes, self.tokens, layers, latest
             )
 
-    def load(self, file: cache_files.CacheFile) -> None:
+    def fill(self, file: cache_files.CacheFile) -> None:
         """Fill this new cache, which has the file's number of rows and its dtype."""
         self.tokens, self.lengths = file.tokens, np.array(list(map(len, file.tokens)))
         self.origin, self.notes, longest = file.origin, file.notes, int(self.lengths.max())

@@ -19,6 +19,7 @@ from zeropoint.base.notices import notice
 from zeropoint.base.threads import using_threads
 from zeropoint.data import Columns, Data, load_examples
 from zeropoint.hub.layout import quantized_dtype
+from zeropoint.inference.sampling import log_softmax
 from zeropoint.kernels.formats import DTYPES, QuantizedMatrix
 from zeropoint.nn import Module, Parameter, lora
 from zeropoint.nn.linear import Linear, fused_groups
@@ -61,18 +62,13 @@ def divergence(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Di
     """From the original's logits (tokens, vocab), the other model's, and the true next tokens."""
     measures = []
     for exact, rounded, targets in parts:
-        log_p, log_q = _log_softmax(exact), _log_softmax(rounded)
+        log_p, log_q = log_softmax(exact), log_softmax(rounded)
         true = np.arange(len(targets)), targets
         kl, same = np.vecdot(np.exp(log_p), log_p - log_q), log_p.argmax(1) == log_q.argmax(1)
         measures.append(np.array([kl, same, -log_q[true], -log_p[true]], np.float64))
     table = np.hstack(measures)
     kl, same, *losses = table.mean(axis=1).tolist()
     return Divergence(table.shape[1], kl, same, *np.exp(losses).tolist())
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 def quantize_model(

@@ -7,6 +7,7 @@ from zeropoint.base.errors import listing
 from zeropoint.inference.constraints import grammar_of
 from zeropoint.inference.prompts import Prompt
 from zeropoint.inference.replies import Reply
+from zeropoint.inference.sampling import CONSTRAINTS
 from zeropoint.server.errors import Refusal
 from zeropoint.server.fields import Fields
 from zeropoint.server.tools import Tools
@@ -21,7 +22,6 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGE_FIELDS = ("content", "name", "refusal", *REASONING_KEYS, "tool_calls", "tool_call_id")
 _ECHOES = ("annotations", "parsed")  # of an earlier reply, which a client sends back as it came
 _FILTERS = ("top_p", "top_k", "min_p")
-_CONSTRAINTS = ("json_schema", "regex", "choices")
 # Keywords of `generate` that are no part of OpenAI's API, and that `generate` checks.
 _OUR_OWN = ("top_k", "min_p", "repetition_penalty", "min_new_tokens", "speculate")
 
@@ -47,17 +47,16 @@ def chat_replies(model: ZeroPoint, fields: Fields) -> list[Reply]:
     messages, tools, variables = _messages(fields), Tools.read(fields), _template_variables(fields)
     fields.check_all_read()
     _check_template(model, messages, tools.schemas, variables)
-    prompt = model._encoder(tools.schemas, variables).chat(messages)
+    prompt = model._prompter(tools.schemas, variables).chat(messages)
     ends, constraint = prompt.ends_of_turn or (), None
     if tools.schemas:
-        answer = grammar_of(*(keywords.pop(key) for key in _CONSTRAINTS))
+        answer = grammar_of(*(keywords.pop(key) for key in CONSTRAINTS))
         for key in "stop", "min_new_tokens":
             if keywords.get(key) and (answer or tools.is_required):
                 fields.refuse(key, "it could break the form that the reply must have")
         if grammar := tools.grammar(answer):
             constraint = grammar.compile(model._require_tokenizer(), [*model._end_tokens(), *ends])
     replier = model._replier(keywords, logprobs, ends, constraint)
-    model._checked(replier.checked(prompt).ids)
     prompt = prompt._replace(tools=prompt.tools or ())  # With no tools, nothing is a call.
     return [replier.reply(prompt, index) for index in range(choice_count(fields))]
 
@@ -80,11 +79,10 @@ def text_replies(model: ZeroPoint, fields: Fields) -> list[Reply]:
     alternatives = None
     if fields.has("logprobs"):
         alternatives = fields.integer("logprobs", least=0, most=MAX_ALTERNATIVES)
-    given, encoder = prompts_of(fields), model._encoder()
+    given, prompter = prompts_of(fields), model._prompter()
     fields.check_all_read()
     replier, replies = model._replier(keywords, alternatives), []
-    for prompt in (encoder.text(x) if isinstance(x, str) else Prompt(x) for x in given):
-        model._checked(replier.checked(prompt).ids)
+    for prompt in (prompter.text(x) if isinstance(x, str) else Prompt(x) for x in given):
         replies += [replier.reply(prompt, index) for index in range(count)]
     return replies
 
@@ -95,7 +93,7 @@ def _is_ids(value: Any) -> bool:
 
 def _keywords(fields: Fields, max_new_tokens: int | None) -> Any:
     """The keywords of `generate` that the request amounts to."""
-    keywords: dict[str, Any] = {key: fields.get(key, None) for key in (*_OUR_OWN, *_CONSTRAINTS)}
+    keywords: dict[str, Any] = {key: fields.get(key, None) for key in (*_OUR_OWN, *CONSTRAINTS)}
     keywords |= {
         "max_new_tokens": max_new_tokens,
         "temperature": fields.between("temperature", 0, 2),
@@ -111,8 +109,8 @@ def _keywords(fields: Fields, max_new_tokens: int | None) -> Any:
         if max(map(len, keywords["stop"])) > MAX_STOP_LENGTH:
             fields.refuse("stop", f"a stop string has at most {MAX_STOP_LENGTH} characters")
     if (schema := _response_schema(fields.section("response_format"))) is not None:
-        if any(map(fields.has, _CONSTRAINTS)):
-            fields.refuse("response_format", f"one of {listing(_CONSTRAINTS)} is given too")
+        if any(map(fields.has, CONSTRAINTS)):
+            fields.refuse("response_format", f"one of {listing(CONSTRAINTS)} is given too")
         keywords["json_schema"] = schema
     if keywords["temperature"] == 0 or keywords["top_p"] == 0:  # No filter drops the likeliest.
         return keywords | dict.fromkeys(_FILTERS) | {"temperature": 0}
@@ -173,3 +171,7 @@ def _check_template(model: ZeroPoint, given: Any, tools: Any, variables: Any) ->
     chat = model._require_tokenizer().chat_format(messages, normalize_tools(tools), variables)
     if lost := chat.left_out(messages) + chat.unread(messages):
         raise Refusal(f"This model's chat template would leave out {listing(lost)}.")
+    if tools and not chat.has_json_calls:
+        raise Refusal(
+            "This model's tool calls aren't JSON, so they can't be parsed.", param="tools"
+        )

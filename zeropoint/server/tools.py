@@ -20,8 +20,10 @@ calls: "<tool_call>" rest{more} | call | "[" call{listed} "]"
 # Words in which `parse_reply` would find no call, or words and then calls.
 _WORDS = r"""
 answer: WORDS? | opening rest{more}
-opening[lazy]: /(?s:.+)<tool_call>/
-WORDS: /(?s:.+)/ & ~/(?s:.*<tool_call>.*)/ & ~/(?s:(.*<\/think>)?[\s\[]*\{{.*)/
+opening[lazy]: OPENING
+OPENING: /(?s:.*)<tool_call>/ & ~BARE
+WORDS: /(?s:.+)/ & ~/(?s:.*<tool_call>.*)/ & ~BARE
+BARE: /(?s:(.*<\/think>)?[\s\[]*\{{.*)/
 """
 
 
@@ -62,7 +64,7 @@ class Tools:
             return None
         more = r' ("\n"? "<tool_call>" rest)*' * self.is_parallel
         listed = ' (", " call)*' * self.is_parallel
-        functions = " | ".join(map(_function_rule, self.callable))
+        functions = " | ".join(_function_rule(x, self.is_required) for x in self.callable)
         rules = _CALLS.format(functions=functions, more=more, listed=listed)
         if self.is_required:
             return Grammar(f"start: calls{rules}", "tools")
@@ -84,15 +86,15 @@ def _function(tool: Fields) -> dict[str, Any]:
     return function.values
 
 
-def _function_rule(function: dict[str, Any]) -> str:
-    """The Lark for a name and its arguments. Only a strict function's schema must be enforced."""
+def _function_rule(function: dict[str, Any], is_required: bool) -> str:
+    """The Lark for a name and its arguments. A strict or required schema must be enforced."""
     subject = f"The schema of {function['name']}"
     schema = function.get("parameters") or {"additionalProperties": False}
     try:
         arguments = json_rule(schema | {"type": "object"}, subject)
         Grammar(f"start: {arguments}", subject)
     except ZeroPointError:
-        if function.get("strict"):
+        if is_required or function.get("strict"):
             raise
         arguments = json_rule({"type": "object"}, subject)
     return f"{literal(literal(function['name']) + ', ')} key {arguments}"

@@ -7,6 +7,7 @@ unique words, and looking for those in the text.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ class ChatFormat:
     variables: Mapping[str, Any] | None = None
     has_convention: bool = False
     drops_ids: bool = False  # Then only their order ties results to calls.
+    has_json_calls: bool = True  # Calls in any other form can't be parsed.
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         given = {str(name): value for name, value in (self.variables or {}).items()}
@@ -62,9 +64,8 @@ class ChatFormat:
         """This format, with the plain convention for whatever the template lacks of tools."""
         support = _try_tools(self.template, tuple(self.tokens.items()))
         tools = self.tools and [support.reshape(tool) for tool in self.tools]
-        return ChatFormat(
-            support.template, self.tokens, tools, self.variables, support.is_ours, support.drops_ids
-        )
+        traits = support.is_ours, support.drops_ids, support.has_json_calls
+        return ChatFormat(support.template, self.tokens, tools, self.variables, *traits)
 
     def unread(self, messages: Sequence[Message]) -> list[str]:
         """The other fields of `messages` that change nothing, and variables that go unnamed."""
@@ -213,6 +214,7 @@ class _ToolSupport(NamedTuple):
     template: str  # after each part of the convention that it needs
     is_ours: bool  # whether any text comes from the convention
     drops_ids: bool  # whether a result, or its call, is written without the call's id
+    has_json_calls: bool
     reshape: Callable[[Any], Any]  # gives a tool's schema as the template takes it
 
 
@@ -250,9 +252,9 @@ def _try_tools(template: str, tokens: tuple[tuple[str, str], ...]) -> _ToolSuppo
     listing = "" if shapes else convention.TOOL_LIST
     is_ours = bool(results or listing) or calls == convention.CALLS
     whole = joined(calls, results, listing)
-    try:
-        text = ChatFormat(whole, dict(tokens), [dict(shape(tool))]).render(chat, False)
-    except ZeroPointError:
-        text = ""
+    trial, text, is_json = ChatFormat(whole, dict(tokens), [dict(shape(tool))]), "", True
+    with suppress(ZeroPointError):
+        text = trial.render(chat, False)
+        is_json = convention.has_json_call(trial.turn(chat[:2]).answer)
     drops_ids = text.count(str(call["id"])) < 2
-    return _ToolSupport(whole, is_ours, drops_ids, shape if len(shapes) == 1 else dict)
+    return _ToolSupport(whole, is_ours, drops_ids, is_json, shape if len(shapes) == 1 else dict)

@@ -277,6 +277,8 @@ class Tokenizer:
                     "The chat template lacks tools, so they are written in a plain convention. "
                     "A model follows it well only after it is fine-tuned on rows with tools."
                 )
+            if tools and not chat.has_json_calls:
+                self._notice_once("This model's tool calls aren't JSON, so they stay in the text.")
         for doubt in doubts:
             self._notice_once(f"This chat has {doubt}.")
         if lost:

@@ -99,7 +99,7 @@ _CALL_END = re.compile(r"\s*(</tool_call>|\Z)")
 
 
 @dataclass(frozen=True)
-class Reply:
+class Parts:
     """The parts of a reply. Each call is `{"name": text, "arguments": dict}`."""
 
     text: str
@@ -109,7 +109,7 @@ class Reply:
 
 def parse_reply(
     reply: str, prompt: str = "", tools: Sequence[Mapping[str, Any]] | None = None
-) -> Reply:
+) -> Parts:
     """Take the reasoning and the calls out of a reply to the rendered `prompt`.
 
     A call is JSON in <tool_call> tags (this convention's, and Qwen's), or the whole reply as JSON
@@ -123,12 +123,12 @@ def parse_reply(
             reasoning, text = reply.lstrip().removeprefix(THINK), ""
         reasoning, text = reasoning.strip() or None, text.lstrip()
     if tools is not None and not tools:
-        return Reply(text, reasoning, [])
+        return Parts(text, reasoning, [])
     bare = text.strip().removeprefix("[TOOL_CALLS]").lstrip()
     calls, end = _calls_at(bare, 0)
     names = {function_of(tool)["name"] for tool in tools or ()}
     if calls and end == len(bare) and all(call["name"] in names for call in calls):
-        return Reply("", reasoning, calls)
+        return Parts("", reasoning, calls)
     calls, kept, position = [], "", 0
     while start := _CALL_START.search(text, position):
         found, end = _calls_at(text, start.end())
@@ -137,7 +137,7 @@ def parse_reply(
         calls += found if closing else []
         position = (closing or start).end()
     kept += text[position:]
-    return Reply(kept.strip() if calls else kept, reasoning, calls)
+    return Parts(kept.strip() if calls else kept, reasoning, calls)
 
 
 def certain_parts(
@@ -154,6 +154,10 @@ def certain_parts(
         reasoning, reply = finished, reply.lstrip()
     may_be_bare_call = tools and reply.lstrip().startswith(("{", "["))
     return "" if may_be_bare_call else _before(reply, "<tool_call>").rstrip(), reasoning.strip()
+
+
+def has_json_call(text: str) -> bool:
+    return any(_calls_at(text, brace.start())[0] for brace in re.finditer(r"\{", text))
 
 
 def _before(text: str, tag: str) -> str:

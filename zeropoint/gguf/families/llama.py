@@ -110,8 +110,10 @@ def window_of(decoder: Decoder) -> int:
 
 
 class Llama(LlamaLike):
-    name, model_types = "llama", ("llama", "mistral")
-    rope_types, fixed = ("linear", "yarn", "longrope", "factors"), {}
+    name = "llama"
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral")
+    rope_types: ClassVar[tuple[str, ...]] = ("linear", "yarn", "longrope", "factors")
+    fixed: ClassVar[dict[str, Any]] = {}
 
     def config(self, metadata: Settings, shapes: Shapes) -> dict[str, Any]:
         return super().config(metadata, shapes) | {
