@@ -1,5 +1,6 @@
 """The families whose layers differ most from Llama's, with random weights of their real shapes."""
 
+import itertools
 from typing import Any
 
 from benchmarks import workloads
@@ -60,9 +61,13 @@ def families(bench: Bench) -> Findings:
                 f"transformers {dtype}": Contender(f"pytorch.{task}", arguments | {"dtype": dtype})
                 for dtype in ("float32", "bfloat16")
             }
-            results = bench.race({"ours": Contender(f"ours.{task}", arguments)} | peers)
-            for peer in peers:
-                yield versus(f"{work}, {name}, BF16", results, "ours", peer)
+            ours = {
+                label: Contender(f"ours.{task}", arguments | {"dtype": dtype})
+                for label, dtype in (("BF16", "bfloat16"), ("int8", "int8"))
+            }
+            results = bench.race(ours | peers)
+            for label, peer in itertools.product(ours, peers):
+                yield versus(f"{work}, {name}, {label}", results, label, peer)
 
 
 def checkpoint(name: str) -> str:

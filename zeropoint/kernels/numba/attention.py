@@ -10,13 +10,15 @@ from numpy import float32
 
 from zeropoint.base.threads import thread_count
 from zeropoint.kernels.numba.float16 import is_loadable, loadable
-from zeropoint.kernels.numba.gemm import FEATURES, WIDTH, accumulate, put
+from zeropoint.kernels.numba.gemm import FEATURES, put
 from zeropoint.kernels.numba.jit import as_rows, compiled, helper
 from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts
 from zeropoint.kernels.numba.simd import (
     LANES,
+    accumulate,
     exp,
     load,
+    load_like,
     maximum,
     multiply_add,
     prefetch,
@@ -24,10 +26,11 @@ from zeropoint.kernels.numba.simd import (
     splat,
     store,
     total,
+    zeros,
 )
 from zeropoint.kernels.numpy import attention as reference
 
-_STEP = 2 * LANES
+WIDTH = _STEP = 2 * LANES  # columns of a tile
 _AHEAD = 512  # numbers between what is read and what is asked for
 _LEAST_QUERIES = 6  # of a row that share their keys, for tiles to be faster than one at a time
 _PANELS, _TILE = 3, 64  # A tile is this many panels of WIDTH queries against this many keys.
@@ -461,10 +464,10 @@ def matmul(
     down, across = (1, left.shape[1]) if transposed else (left.shape[1], 1)
     for column in range(0, columns, WIDTH):
         for row in range(0, len(out), 4):
-            a = b = c = d = (splat(0), splat(0))
+            a = b = c = d = zeros(WIDTH)
             for k in range(depth):
                 at, term = row * down + k * across, k * right.shape[1] + column
-                line = load(right, term), load(right, term + LANES)
+                line = load_like(right, term, a)
                 a, b = accumulate(a, left, at, line), accumulate(b, left, at + down, line)
                 c = accumulate(c, left, at + 2 * down, line)
                 d = accumulate(d, left, at + 3 * down, line)

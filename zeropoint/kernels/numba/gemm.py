@@ -1,9 +1,11 @@
 """A GEMM for many rows on one thread, as training and a pipelined prefill need it.
 
 BLAS would have a BF16 matrix widened in memory, and then pack it into the order that its
-inner loop reads. Here it is widened straight into that order: panels of 16 output columns,
-against which six rows at a time keep twelve sums in registers.
+inner loop reads. Here it is widened straight into that order: panels as wide as two registers,
+against which six rows at a time keep twelve registers of sums.
 """
+
+from typing import Any
 
 import numpy as np
 from llvmlite import binding
@@ -11,21 +13,20 @@ from llvmlite import binding
 from zeropoint.kernels.numba.jit import compiled, helper
 from zeropoint.kernels.numba.simd import (
     LANES,
+    accumulate,
     load,
-    load_splat,
-    multiply_add,
+    load_like,
     prefetch,
-    splat,
     store,
     transposed,
+    zeros,
 )
 
-WIDTH = 2 * LANES  # Both sides of the matrix must be multiples of this.
-_DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill 300 kB of a core's cache.
-
-# The tile is cut for AVX2. With wider vectors or a matrix unit, BLAS is ahead in spite of the copy.
 FEATURES = binding.get_host_cpu_features()
-SUITS_THIS_CPU = bool(FEATURES.get("avx2") and not FEATURES.get("avx512f"))
+SUITS_THIS_CPU = bool(FEATURES.get("avx2"))  # It is untried on others.
+
+WIDTH = 32 if FEATURES.get("avx512f") else 16  # Both sides of the matrix must be multiples of this.
+_DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill about half of a core's cache.
 
 
 @compiled
@@ -77,9 +78,8 @@ def _pack(
     for k in range(deep):
         for column in range(0, wide, WIDTH):
             prefetch(weight, (top + k + 8) * weight.shape[1] + left + column)
-            at = column * deep + k * WIDTH
-            store(panels, at, _at(weight, top + k, left + column))
-            store(panels, at + LANES, _at(weight, top + k, left + column + LANES))
+            line = load_like(weight, (top + k) * weight.shape[1] + left + column, zeros(WIDTH))
+            store(panels, column * deep + k * WIDTH, line)
 
 
 @helper
@@ -92,7 +92,7 @@ def _pack_transposed(
     deep: int,
 ) -> None:
     for column in range(0, wide, LANES):
-        first, half = left + column, column % WIDTH
+        first, inside = left + column, column % WIDTH
         for k in range(0, deep, LANES):
             at = top + k
             prefetch(weight, (first + LANES + k // LANES % 4) * weight.shape[1] + at)
@@ -108,7 +108,7 @@ def _pack_transposed(
                 _at(weight, first + 7, at),
             )
             for index, line in enumerate(transposed(square)):
-                store(panels, (column - half) * deep + (k + index) * WIDTH + half, line)
+                store(panels, (column - inside) * deep + (k + index) * WIDTH + inside, line)
 
 
 @helper
@@ -127,9 +127,9 @@ def _tile(
     at_a, at_b = row * depth + top, min(row + 1, last) * depth + top
     at_c, at_d = min(row + 2, last) * depth + top, min(row + 3, last) * depth + top
     at_e, at_f = min(row + 4, last) * depth + top, min(row + 5, last) * depth + top
-    a = b = c = d = e = f = (splat(0), splat(0))
+    a = b = c = d = e = f = zeros(WIDTH)
     for k in range(deep):
-        line = load(panels, panel + k * WIDTH), load(panels, panel + k * WIDTH + LANES)
+        line = load_like(panels, panel + k * WIDTH, a)
         a, b = accumulate(a, x, at_a + k, line), accumulate(b, x, at_b + k, line)
         c, d = accumulate(c, x, at_c + k, line), accumulate(d, x, at_d + k, line)
         e, f = accumulate(e, x, at_e + k, line), accumulate(f, x, at_f + k, line)
@@ -139,16 +139,6 @@ def _tile(
 
 
 @helper
-def put(out: np.ndarray, at: int, sums: tuple, before: np.ndarray, adds: bool) -> None:
+def put(out: np.ndarray, at: int, sums: Any, before: np.ndarray, adds: bool) -> None:
     """Write one row of a tile, on top of what `before` has there if it `adds`."""
-    if adds:
-        sums = load(before, at) + sums[0], load(before, at + LANES) + sums[1]
-    store(out, at, sums[0])
-    store(out, at + LANES, sums[1])
-
-
-@helper
-def accumulate(sums: tuple, x: np.ndarray, at: int, line: tuple) -> tuple:
-    """One row of a tile, plus one element of `x` times a line of sixteen numbers."""
-    factor = load_splat(x, at)
-    return multiply_add(factor, line[0], sums[0]), multiply_add(factor, line[1], sums[1])
+    store(out, at, load_like(before, at, sums) + sums if adds else sums)

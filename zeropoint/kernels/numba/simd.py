@@ -1,4 +1,4 @@
-"""SIMD building blocks: vectors of eight float32, and an exp and a softmax that vectorise.
+"""SIMD building blocks: vectors of float32, mostly eight, and an exp and a softmax that vectorise.
 
 LLVM's own vectoriser won't keep a tile of sums in registers, so the hot loops say what they mean
 with these. They are LLVM's portable vectors: one register with AVX2, two on Arm. Nothing here
@@ -23,28 +23,30 @@ LANES = 8
 
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
 class _LanesType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name="Lanes")
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(name=f"Lanes{count}")
 
 
-_lanes = _LanesType()
+_lanes = _LanesType(LANES)
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, ir.VectorType(ir.FloatType(), numba_type.count))
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    """A pointer to the eight elements that start at `index`."""
+def _address(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int = LANES
+) -> Any:
+    """A pointer to the `count` elements that start at `index`."""
     data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(array_type.dtype), LANES)
+    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
@@ -60,44 +62,74 @@ def emit_prefetch(builder: Any, address: Any, is_reused: bool = False) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, locality, is_data])
 
 
-def _repeated(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_FLOATS, None), number, _INT(0))
-    return builder.shuffle_vector(first, first, ir.Constant(_INTS, None))
+def _repeated(builder: Any, number: Any, count: int = LANES) -> Any:
+    floats, ints = (ir.VectorType(kind, count) for kind in (ir.FloatType(), _INT))
+    first = builder.insert_element(floats(None), number, _INT(0))
+    return builder.shuffle_vector(first, first, ints(None))
+
+
+def _loading(array: Any, count: int) -> Callable[..., Any]:
+    kinds = ir.FloatType(), ir.HalfType(), _INT
+    floats, halves, ints = (ir.VectorType(kind, count) for kind in kinds)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored = builder.load(_address(context, builder, array, *arguments[:2], count), align=1)
+        if array.dtype == types.uint16:
+            bits = builder.shl(builder.zext(stored, ints), ints([16] * count))
+            return builder.bitcast(bits, floats)
+        if array.dtype == types.int16:
+            return builder.fpext(builder.bitcast(stored, halves), floats)
+        return stored
+
+    return generate
+
+
+def _is_loadable(array: Any) -> bool:
+    return array.layout == "C" and array.dtype in (types.float32, types.uint16, types.int16)
 
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
     """Eight elements as float32, from float32, BF16 as uint16, or float16 as int16."""
+    if _is_loadable(array):
+        return _lanes(array, types.intp), _loading(array, LANES)
+
+
+@intrinsic
+def load_like(typing: Any, array: Any, index: Any, like: Any) -> Any:
+    """The same, for as many elements as `like` has."""
+    if _is_loadable(array):
+        return like(array, types.intp, like), _loading(array, like.count)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, count: Any) -> Any:
+    """A vector of another length, which LLVM spreads over as many registers as it needs."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = builder.load(_address(context, builder, array, *arguments), align=1)
-        if array.dtype == types.uint16:
-            bits = builder.shl(builder.zext(stored, _INTS), ir.Constant(_INTS, [16] * LANES))
-            return builder.bitcast(bits, _FLOATS)
-        if array.dtype == types.int16:
-            return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
-        return stored
+        return context.get_value_type(signature.return_type)(None)
 
-    if array.layout == "C" and array.dtype in (types.float32, types.uint16, types.int16):
-        return _lanes(array, types.intp), generate
+    if isinstance(count, types.IntegerLiteral):
+        return _LanesType(count.literal_value)(count), generate
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write eight elements as float32, or as float16 in int16, where overflow gives NaN."""
+    """Write a vector as float32, or as float16 in int16, where overflow gives NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, stored = _address(context, builder, array, *arguments[:2]), arguments[2]
+        address = _address(context, builder, array, *arguments[:2], count := value.count)
+        stored = arguments[2]
         if array.dtype == types.int16:
-            kind = ir.VectorType(ir.IntType(16), LANES)
-            bits = builder.bitcast(builder.fptrunc(stored, _HALVES), kind)
-            magnitude, infinity, nan = (kind([x] * LANES) for x in (0x7FFF, 0x7C00, 0x7E00))
+            kind, halves = (ir.VectorType(x, count) for x in (ir.IntType(16), ir.HalfType()))
+            bits = builder.bitcast(builder.fptrunc(stored, halves), kind)
+            magnitude, infinity, nan = (kind([x] * count) for x in (0x7FFF, 0x7C00, 0x7E00))
             overflows = builder.icmp_unsigned("==", builder.and_(bits, magnitude), infinity)
             stored = builder.select(overflows, nan, bits)
         builder.store(stored, address, align=1)
 
     if array.layout == "C" and array.dtype in (types.float32, types.int16):
-        return types.void(array, types.intp, _lanes), generate
+        return types.void(array, types.intp, value), generate
 
 
 @intrinsic
@@ -164,6 +196,20 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def accumulate(typing: Any, sums: Any, array: Any, index: Any, line: Any) -> Any:
+    """One row of a tile: `sums`, plus one element of a float32 array times `line`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        before, values, at, terms = arguments
+        data = context.make_array(array)(context, builder, values).data
+        factor = _repeated(builder, builder.load(builder.gep(data, [at])), sums.count)
+        return call(builder, f"llvm.fmuladd.v{sums.count}f32", before.type, [factor, terms, before])
+
+    if array.layout == "C" and array.dtype == types.float32:
+        return sums(sums, array, types.intp, sums), generate
+
+
+@intrinsic
 def total(typing: Any, value: Any) -> Any:
     """The sum of the lanes."""
 
@@ -180,9 +226,11 @@ def _define(function: Callable[..., Any], instruction: str) -> None:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return getattr(builder, instruction)(*arguments)
 
-        return _lanes(_lanes, _lanes), generate
+        return a(a, a), generate
 
-    overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+    @overload(function)
+    def on_vectors(a, b):  # type: ignore[no-untyped-def]  # Numba compares the annotations.
+        return (lambda a, b: apply(a, b)) if isinstance(a, _LanesType) and a == b else None
 
 
 _define(operator.add, "fadd")

@@ -4,8 +4,7 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.base.threads import thread_count
-from zeropoint.kernels.numba.attention import matmul
-from zeropoint.kernels.numba.gemm import WIDTH
+from zeropoint.kernels.numba.attention import WIDTH, matmul
 from zeropoint.kernels.numba.jit import compiled, helper
 from zeropoint.kernels.numba.pool import launch_parts
 from zeropoint.kernels.numba.simd import LANES, load, multiply_add, splat, store
