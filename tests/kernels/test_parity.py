@@ -123,6 +123,16 @@ def window_cases(arguments):
 
 
 # For each kernel, some tuples of arguments.
+def unrolled(terms, states):
+    """Eight sequences of 19 units, of which one is empty."""
+    sizes, weight, gates = (
+        np.array([7, 7, 2, 1]),
+        normal(terms * 19, 19),
+        normal(17, terms * 19 + 19),
+    )
+    return sizes, weight / 4, normal(8, 19), normal(25, states * 19), np.tanh(gates)
+
+
 CASES = {
     "linear": linear_cases(),
     "add_linear": [
@@ -211,10 +221,14 @@ CASES = {
     "max_pool_backward": window_cases(
         lambda x, rows, largest: [normal(*largest.shape), x, largest]
     ),
-    "gru_step": [(*5 * normal(2, 3, 57), normal(3, 19), normal(4, 3, 19), normal(3, 19))],
-    "gru_step_backward": [(*normal(2, 3, 19), normal(4, 3, 19), *normal(2, 3, 57))],
-    "lstm_step": [(*5 * normal(2, 3, 76), normal(3, 38), normal(5, 3, 19), normal(3, 38))],
-    "lstm_step_backward": [(*normal(2, 3, 38), normal(5, 3, 19), normal(3, 76))],
+    "unroll": [
+        (5 * normal(17, 57), normal(57), normal(17, 19), *unrolled(3, 1)),
+        (5 * normal(17, 76), None, normal(17, 19), *unrolled(4, 2)),
+    ],
+    "unroll_backward": [
+        (normal(25, 19), normal(2, 17, 57), *unrolled(3, 1)),
+        (normal(25, 38), normal(1, 17, 76), *unrolled(4, 2)),
+    ],
     "sum_of_squares": [(1e30 * normal(5, 7).T,)],
 }
 

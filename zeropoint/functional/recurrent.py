@@ -1,28 +1,13 @@
 """A GRU or an LSTM, run over whole sequences as one operation."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.functional.checks import shape_error
 from zeropoint.kernels.numpy import recurrent as kernels
-
-
-class Cell(NamedTuple):
-    """The kernels for one step, and how many vectors of `units` numbers each array has."""
-
-    step: Callable[..., None]
-    step_backward: Callable[..., None]
-    terms: int
-    gates: int
-    states: int
-
-
-GRU_CELL = Cell(kernels.gru_step, kernels.gru_step_backward, terms=3, gates=4, states=1)
-LSTM_CELL = Cell(kernels.lstm_step, kernels.lstm_step_backward, terms=4, gates=5, states=2)
+from zeropoint.kernels.numpy.recurrent import GRU_CELL, Cell
 
 
 def gru(
@@ -66,41 +51,21 @@ def unroll(
     so the longest come first and padding costs nothing. The state's term is h @ weight.T, where h
     is the first `units` of a state, times any `dropout`. Only a GRU adds a `bias` to it.
     """
-    matrix, units, batch = weight.data, weight.shape[1], len(start)
-    inputs = np.ascontiguousarray(projected.data, np.result_type(projected.data, matrix))
-    (total, _), dtype = (shape := inputs.shape), inputs.dtype
+    units, batch, total = weight.shape[1], len(start), len(projected)
+    inputs = np.ascontiguousarray(projected.data, np.result_type(projected.data, weight.data))
+    shape, dtype = inputs.shape, inputs.dtype
     states = np.empty((batch + total, cell.states * units), dtype)
+    gates, read = np.empty((total, cell.gates * units), dtype), np.empty((total, units), dtype)
     states[:batch] = start.data
-    gates, transposed = np.empty((total, cell.gates * units), dtype), matrix.T.copy()
-    firsts = [0, *itertools.accumulate(sizes, initial=batch)]
-    # For each step: its rows of `inputs`, the rows of its old and its new states, and their number.
-    steps = [
-        (slice(new - batch, new - batch + n), slice(old, old + n), slice(new, new + n), n)
-        for old, new, n in zip(firsts, firsts[1:], sizes, strict=False)
-    ]
-
-    def h(old: slice, n: int) -> np.ndarray:
-        return states[old, :units] if dropout is None else states[old, :units] * dropout[:n]
-
-    for rows, old, new, n in steps:
-        from_state = h(old, n) @ transposed
-        if bias is not None:
-            from_state += bias.data
-        saved = gates[rows].reshape(-1, n, units)
-        cell.step(inputs[rows], from_state, states[old], saved, states[new])
+    kept = np.ones((batch, units), dtype) if dropout is None else dropout
+    saved = np.array(sizes, np.int64), weight.data, kept, states, gates
+    kernels.unroll(inputs, None if bias is None else bias.data, read, *saved)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, ...]:
         # The gradients of the input's and the state's terms, which in an LSTM are the same.
-        grad_terms = [np.empty(shape, dtype) for _ in range(1 if bias is None else 2)]
-        grad_state, read = np.zeros_like(states[:batch]), np.empty((total, units), dtype)
-        for rows, old, new, n in reversed(steps):
-            running, saved = grad_state[:n], gates[rows].reshape(-1, n, units)
-            running += gradient[new]
-            cell.step_backward(running, states[old], saved, *(x[rows] for x in grad_terms))
-            grad_h = grad_terms[-1][rows] @ matrix
-            running[:, :units] += grad_h if dropout is None else grad_h * dropout[:n]
-            read[rows] = h(old, n)
-        grad_bias = None if bias is None else grad_terms[-1].sum(axis=0)
-        return grad_terms[0], grad_terms[-1].T @ read, grad_bias, grad_state + gradient[:batch]
+        terms = np.empty((1 if bias is None else 2, *shape), dtype)
+        grad_start = kernels.unroll_backward(np.ascontiguousarray(gradient, dtype), terms, *saved)
+        grad_bias = None if bias is None else terms[-1].sum(axis=0)
+        return terms[0], terms[-1].T @ read, grad_bias, grad_start + gradient[:batch]
 
     return record(states, (projected, weight, bias, start), backward)

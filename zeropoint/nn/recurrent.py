@@ -13,7 +13,8 @@ from zeropoint.autograd import Tensor, as_tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.random import check_rate
-from zeropoint.functional.recurrent import GRU_CELL, LSTM_CELL, Cell, unroll
+from zeropoint.functional.recurrent import unroll
+from zeropoint.kernels.numpy.recurrent import GRU_CELL, LSTM_CELL, Cell
 from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
 from zeropoint.nn.layers import SEQUENCE_AXES, Dense, Layer

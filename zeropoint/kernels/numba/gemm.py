@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding
 
+from zeropoint.kernels.formats import aligned
 from zeropoint.kernels.numba.jit import compiled, helper
 from zeropoint.kernels.numba.simd import (
     LANES,
@@ -59,6 +60,23 @@ def gemm(
     for row in range(len(out) if len(bias) else 0):
         for column in range(columns):
             out[row, column] += bias[column]
+
+
+def packed(weight: np.ndarray) -> np.ndarray:
+    """The (count, depth, WIDTH) panels of a small matrix of any shape, for many products."""
+    padded = np.pad(weight, ((0, 0), (0, -weight.shape[1] % WIDTH)))
+    panels = aligned((padded.shape[1] // WIDTH, len(weight), WIDTH), np.dtype(np.float32))
+    panels[...] = padded.reshape(len(weight), -1, WIDTH).swapaxes(0, 1)
+    return panels
+
+
+@helper
+def multiply_packed(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
+    """The first rows of `out` = x @ weight, with the padding's columns."""
+    depth, nothing = x.shape[1], out.ravel()[:0]
+    for column in range(0, out.shape[1], WIDTH):
+        for row in range(0, len(x), 6):
+            _tile(out, nothing, row, column, x, np.int64(0), depth, panels.ravel(), column * depth)
 
 
 @helper

@@ -1,16 +1,107 @@
-"""A step of a GRU or an LSTM in one pass over memory."""
+"""A GRU or an LSTM in one call, with its weight packed once for all the steps."""
 
 import numpy as np
 from numpy import float32
 
-from zeropoint.kernels.numba.jit import compiled
+from zeropoint.kernels.numba.gemm import multiply_packed, packed
+from zeropoint.kernels.numba.jit import NOTHING, compiled, helper
 from zeropoint.kernels.numba.simd import sigmoid
 
 _ONE, _TWO = float32(1), float32(2)
 
 
+def unroll(
+    inputs: np.ndarray,
+    bias: np.ndarray | None,
+    read: np.ndarray,
+    sizes: np.ndarray,
+    weight: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+) -> None:
+    bias = NOTHING if bias is None else bias
+    _unroll(inputs, bias, read, sizes, packed(weight.T), kept, states, gates)
+
+
+def unroll_backward(
+    gradient: np.ndarray,
+    terms: np.ndarray,
+    sizes: np.ndarray,
+    weight: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+) -> np.ndarray:
+    running = np.zeros_like(states[: len(kept)])
+    _unroll_backward(gradient, terms, sizes, packed(weight), kept, states, gates, running)
+    return running
+
+
 @compiled
-def gru_step(
+def _unroll(
+    inputs: np.ndarray,
+    bias: np.ndarray,
+    read: np.ndarray,
+    sizes: np.ndarray,
+    panels: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+) -> None:
+    (batch, units), first, old = kept.shape, 0, 0
+    from_state = np.empty((batch, len(panels) * panels.shape[2]), float32)
+    for n in sizes:
+        rows, new = slice(first, first + n), batch + first
+        for row in range(n):
+            for i in range(units):
+                read[first + row, i] = states[old + row, i] * kept[row, i]
+        multiply_packed(from_state, read[rows], panels)
+        for row in range(n):
+            for i in range(len(bias)):
+                from_state[row, i] += bias[i]
+        saved = gates[rows].reshape(-1, n, units)
+        step = inputs[rows], from_state, states[old : old + n], saved, states[new:]
+        if states.shape[1] == units:
+            _gru_step(*step)
+        else:
+            _lstm_step(*step)
+        first, old = first + n, new
+
+
+@compiled
+def _unroll_backward(
+    gradient: np.ndarray,
+    terms: np.ndarray,
+    sizes: np.ndarray,
+    panels: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+    running: np.ndarray,
+) -> None:
+    (batch, units), first = kept.shape, len(gates)
+    grad_h = np.empty((batch, len(panels) * panels.shape[2]), float32)
+    for time in range(len(sizes) - 1, -1, -1):
+        n = sizes[time]
+        first -= n
+        rows, old = slice(first, first + n), batch + first - sizes[time - 1] if time else 0
+        for row in range(n):
+            for i in range(running.shape[1]):
+                running[row, i] += gradient[batch + first + row, i]
+        step = running, states[old : old + n], gates[rows].reshape(-1, n, units), terms[0][rows]
+        if states.shape[1] == units:
+            _gru_step_backward(*step, terms[-1][rows])
+        else:
+            _lstm_step_backward(*step)
+        multiply_packed(grad_h, terms[-1][rows], panels)
+        for row in range(n):
+            for i in range(units):
+                running[row, i] += grad_h[row, i] * kept[row, i]
+
+
+@helper
+def _gru_step(
     from_input: np.ndarray,
     from_state: np.ndarray,
     state: np.ndarray,
@@ -34,8 +125,8 @@ def gru_step(
             new[i] = candidate[i] + update[i] * (old[i] - candidate[i])
 
 
-@compiled
-def gru_step_backward(
+@helper
+def _gru_step_backward(
     gradient: np.ndarray,
     state: np.ndarray,
     gates: np.ndarray,
@@ -66,8 +157,8 @@ def gru_step_backward(
             upstream[i] *= update[i]
 
 
-@compiled
-def lstm_step(
+@helper
+def _lstm_step(
     from_input: np.ndarray,
     from_state: np.ndarray,
     state: np.ndarray,
@@ -95,8 +186,8 @@ def lstm_step(
             h[i] = read[i] * tanh_c[i]
 
 
-@compiled
-def lstm_step_backward(
+@helper
+def _lstm_step_backward(
     gradient: np.ndarray, state: np.ndarray, gates: np.ndarray, grad_terms: np.ndarray
 ) -> None:
     _, batch, units = gates.shape

@@ -1,4 +1,4 @@
-"""One time step of a GRU or an LSTM, given the input's and the state's terms in the gates.
+"""A GRU or an LSTM over packed sequences. A step gets the input's and the state's terms.
 
 A GRU's terms are those of the reset gate, the update gate and the candidate. `gates` is
 (4, batch, units): those three once activated, then the state's term in the candidate.
@@ -7,13 +7,16 @@ An LSTM's are those of the input gate, the forget gate, the candidate and the ou
 is (5, batch, units): those four once activated, then tanh(c). A row of its state is h and then c.
 """
 
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.activations import sigmoid
 
 
-@dispatched
 def gru_step(
     from_input: np.ndarray,
     from_state: np.ndarray,
@@ -30,7 +33,6 @@ def gru_step(
     np.add(candidate, update * (state - candidate), out=new_state)
 
 
-@dispatched
 def gru_step_backward(
     gradient: np.ndarray,
     state: np.ndarray,
@@ -52,7 +54,6 @@ def gru_step_backward(
     gradient *= update
 
 
-@dispatched
 def lstm_step(
     from_input: np.ndarray,
     from_state: np.ndarray,
@@ -74,7 +75,6 @@ def lstm_step(
     np.multiply(read, np.tanh(c, out=tanh_c), out=h)
 
 
-@dispatched
 def lstm_step_backward(
     gradient: np.ndarray, state: np.ndarray, gates: np.ndarray, grad_terms: np.ndarray
 ) -> None:
@@ -92,6 +92,77 @@ def lstm_step_backward(
     np.multiply(through_write, 1 - candidate * candidate, out=terms[2])
     np.multiply(through_read * tanh_c, 1 - read, out=terms[3])
     grad_h[...], grad_c[...] = 0, through_keep
+
+
+class Cell(NamedTuple):
+    """One step, its backward pass, and how many vectors of `units` numbers each array has."""
+
+    step: Callable[..., None]
+    step_backward: Callable[..., None]
+    terms: int
+    gates: int
+    states: int
+
+
+GRU_CELL = Cell(gru_step, gru_step_backward, terms=3, gates=4, states=1)
+LSTM_CELL = Cell(lstm_step, lstm_step_backward, terms=4, gates=5, states=2)
+
+
+@dispatched
+def unroll(
+    inputs: np.ndarray,
+    bias: np.ndarray | None,
+    read: np.ndarray,
+    sizes: np.ndarray,
+    weight: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+) -> None:
+    """Fill `gates`, the rows of `states` after the first len(kept), and `read`, which is h * kept.
+
+    Step t has the next `sizes[t]` rows. The shape of `weight` says which cell it is.
+    """
+    cell, units, transposed = _cell_of(weight), weight.shape[1], weight.T.copy()
+    for rows, old, new, n in _steps(sizes, len(kept)):
+        from_state = np.multiply(states[old, :units], kept[:n], out=read[rows]) @ transposed
+        if bias is not None:
+            from_state += bias
+        saved = gates[rows].reshape(-1, n, units)
+        cell.step(inputs[rows], from_state, states[old], saved, states[new])
+
+
+@dispatched
+def unroll_backward(
+    gradient: np.ndarray,
+    terms: np.ndarray,
+    sizes: np.ndarray,
+    weight: np.ndarray,
+    kept: np.ndarray,
+    states: np.ndarray,
+    gates: np.ndarray,
+) -> np.ndarray:
+    """From the gradient of `states`, fill those of the `terms`, and return that of the start."""
+    cell, units, grad_state = _cell_of(weight), weight.shape[1], np.zeros_like(states[: len(kept)])
+    for rows, old, new, n in reversed(_steps(sizes, len(kept))):
+        running, saved = grad_state[:n], gates[rows].reshape(-1, n, units)
+        running += gradient[new]
+        cell.step_backward(running, states[old], saved, *terms[:, rows])
+        running[:, :units] += (terms[-1, rows] @ weight) * kept[:n]
+    return grad_state
+
+
+def _cell_of(weight: np.ndarray) -> Cell:
+    return GRU_CELL if len(weight) == GRU_CELL.terms * weight.shape[1] else LSTM_CELL
+
+
+def _steps(sizes: np.ndarray, batch: int) -> list[tuple[slice, slice, slice, int]]:
+    """For each step: its rows of the inputs, those of its old and new states, and their number."""
+    firsts = [0, *itertools.accumulate(sizes.tolist(), initial=batch)]
+    return [
+        (slice(new - batch, new - batch + n), slice(old, old + n), slice(new, new + n), n)
+        for old, new, n in zip(firsts, firsts[1:], sizes.tolist(), strict=False)
+    ]
 
 
 def _split(rows: np.ndarray, parts: int) -> np.ndarray:
