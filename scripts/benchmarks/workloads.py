@@ -7,9 +7,9 @@ import numpy as np
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-PROMPT = "The capital of France is"
-PROMPT_IDS = [504, 3575, 282, 4649, 314]
-ANSWER_ID = 7042  # " Paris"
+PROMPT = "Monday, Tuesday, Wednesday,"
+PROMPT_IDS = [32210, 28, 14801, 28, 15083, 28]
+ANSWER_ID = 14963  # " Thursday", which even the plainest 4-bit model knows
 NEW_TOKENS = 128
 LORA = {"rank": 8, "alpha": 16}
 LEARNING_RATE = 1e-4

@@ -58,8 +58,8 @@ def gemm(
                 for column in range(0, wide, WIDTH):
                     _tile(out, before, row, left + column, x, top, deep, panels, column * deep)
     for row in range(len(out) if len(bias) else 0):
-        for column in range(columns):
-            out[row, column] += bias[column]
+        for column in range(0, columns, LANES):
+            store(out, row * columns + column, _at(out, row, column) + load(bias, column))
 
 
 def packed(weight: np.ndarray) -> np.ndarray:

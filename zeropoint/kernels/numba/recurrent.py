@@ -54,12 +54,11 @@ def _unroll(
     for n in sizes:
         rows, new = slice(first, first + n), batch + first
         for row in range(n):
-            for i in range(units):
-                read[first + row, i] = states[old + row, i] * kept[row, i]
+            read[first + row] = 0
+            _add_product(read[first + row], states[old + row], kept[row])
         multiply_packed(from_state, read[rows], panels)
         for row in range(n):
-            for i in range(len(bias)):
-                from_state[row, i] += bias[i]
+            _add(from_state[row], bias)
         saved = gates[rows].reshape(-1, n, units)
         step = inputs[rows], from_state, states[old : old + n], saved, states[new:]
         if states.shape[1] == units:
@@ -87,8 +86,7 @@ def _unroll_backward(
         first -= n
         rows, old = slice(first, first + n), batch + first - sizes[time - 1] if time else 0
         for row in range(n):
-            for i in range(running.shape[1]):
-                running[row, i] += gradient[batch + first + row, i]
+            _add(running[row], gradient[batch + first + row])
         step = running, states[old : old + n], gates[rows].reshape(-1, n, units), terms[0][rows]
         if states.shape[1] == units:
             _gru_step_backward(*step, terms[-1][rows])
@@ -96,8 +94,20 @@ def _unroll_backward(
             _lstm_step_backward(*step)
         multiply_packed(grad_h, terms[-1][rows], panels)
         for row in range(n):
-            for i in range(units):
-                running[row, i] += grad_h[row, i] * kept[row, i]
+            _add_product(running[row], grad_h[row], kept[row])
+
+
+@helper
+def _add(out: np.ndarray, terms: np.ndarray) -> None:
+    """Loops over one axis are the ones that LLVM vectorises."""
+    for i in range(len(terms)):
+        out[i] += terms[i]
+
+
+@helper
+def _add_product(out: np.ndarray, terms: np.ndarray, factors: np.ndarray) -> None:
+    for i in range(len(factors)):
+        out[i] += terms[i] * factors[i]
 
 
 @helper
