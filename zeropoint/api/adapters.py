@@ -23,6 +23,7 @@ from zeropoint.hub.layout import (
 )
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
+from zeropoint.kernels.arrays import to_host
 from zeropoint.models.multimodal import peft_prefix, text_prefix
 from zeropoint.models.weights import WeightNames, quantized_as
 from zeropoint.nn import Module, Parameter, lora, seeded
@@ -236,7 +237,7 @@ def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) ->
     write_json(folder / ADAPTER_CONFIG, config)
     write_json(folder / ADAPTER_BASE, notes)
     trained = _parameters(layers) | _head_parameters(model, spec.names, heads)
-    tensors = {key: np.asarray(parameter.data, dtype) for key, parameter in trained.items()}
+    tensors = {key: np.asarray(to_host(p.data), dtype) for key, p in trained.items()}
     write_tensors(folder, tensors, stem=_STEM, max_shard_size="1TB")  # PEFT reads no shards.
 
 

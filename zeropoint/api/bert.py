@@ -24,6 +24,7 @@ from zeropoint.functional.packed import row_starts
 from zeropoint.hub.layout import CONFIG
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, TensorReader
+from zeropoint.kernels.arrays import to_host
 from zeropoint.models.encoders.names import EncoderNames
 from zeropoint.models.encoders.network import (
     HEAD_CLASSES,
@@ -101,7 +102,9 @@ class Bert(BertNetwork, Pretrained):
             tokenizer, (embedder.prepared(x, prompt) for x in as_texts(texts)), limit
         )
         skipped = embedder.skipped(tokenizer, prompt)
-        vectors = map_rows(self, lambda hidden, mask: embedder(hidden, mask, skipped).data, rows)
+        vectors = map_rows(
+            self, lambda hidden, mask: to_host(embedder(hidden, mask, skipped).data), rows
+        )
         return np.array(vectors, np.float32).reshape(len(rows), embedder.width)
 
     def classify(self, texts: str | Iterable[str | Pair]) -> list[dict[str, float]]:
@@ -149,7 +152,7 @@ class Bert(BertNetwork, Pretrained):
         assert tagger is not None
 
         def read(hidden: Tensor, mask: np.ndarray) -> list[np.ndarray]:
-            rows = np.split(F.softmax(tagger(hidden)).data, row_starts(mask)[1:])
+            rows = np.split(to_host(F.softmax(tagger(hidden)).data), row_starts(mask)[1:])
             return [row[len(before) :] for row in rows]
 
         encodings = [tokenizer.encoding(each, add_special_tokens=False) for each in texts]
@@ -191,7 +194,7 @@ class Bert(BertNetwork, Pretrained):
                 f"{mask} lies past this model's length of {self.context} tokens. Shorten the text."
             )
         [logits] = map_rows(self, lambda hidden, _: self._word_logits(hidden[place]).data, [row])
-        chances = F.softmax(logits).data
+        chances = to_host(F.softmax(logits).data)
         best = np.argsort(-chances[: tokenizer.vocab_size], kind="stable")[:top_k]
         return [(tokenizer.decode([n], skip_special_tokens=False), float(chances[n])) for n in best]
 
@@ -216,7 +219,7 @@ class Bert(BertNetwork, Pretrained):
         if self._has_new_classifier:
             notice("The classifier is new, so every label is as likely. Train it with finetune.")
         rows = encode_each(self._require_tokenizer(), texts, self.context)
-        return np.array(map_rows(self, lambda *read: self._label_logits(*read).data, rows))
+        return np.array(map_rows(self, lambda *read: to_host(self._label_logits(*read).data), rows))
 
     # Checkpoints and training
 

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import asarray
 
 
 class SparseRowGrad:
@@ -22,8 +22,8 @@ class SparseRowGrad:
     def __init__(self, shape: tuple[int, ...], rows: np.ndarray, values: np.ndarray) -> None:
         self.shape, self.rows, self.values = shape, rows, values
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        result = np.zeros(self.shape, dtype or self.values.dtype)
+    def dense(self) -> np.ndarray:
+        result = np.zeros(self.shape, self.values.dtype, like=self.values)
         result[self.rows] = self.values
         return result
 
@@ -98,14 +98,15 @@ def backpropagate(
 
 def summed(terms: Terms) -> np.ndarray:
     """The gradient that `terms` make up. Don't change it."""
-    return np.asarray(terms[0] if len(terms) == 1 else np.add(terms[0], terms[1]))
+    arrays = [term.dense() if isinstance(term, SparseRowGrad) else term for term in terms]
+    return arrays[0] if len(arrays) == 1 else asarray(arrays[0] + arrays[1])
 
 
 def add_terms(total: np.ndarray | None, terms: Terms) -> np.ndarray | None:
     """Add `terms` to `total` in place. With no total yet, start one that shares no memory."""
     for term in terms:
         if total is None:
-            total = np.array(term, order="C")
+            total = term.dense() if isinstance(term, SparseRowGrad) else term.copy(order="C")
         elif isinstance(term, SparseRowGrad):
             total[term.rows] += term.values
         else:
@@ -134,7 +135,7 @@ def _unbroadcast(gradient: np.ndarray | SparseRowGrad, edge: Edge) -> np.ndarray
         added = gradient.ndim - len(edge.shape)
         stretched = [added + axis for axis, size in enumerate(edge.shape) if size == 1]
         gradient = gradient.sum(axis=(*range(added), *stretched)).reshape(edge.shape)
-    return np.asarray(gradient, edge.dtype)
+    return asarray(gradient, edge.dtype)
 
 
 def _freed(gradient: np.ndarray) -> Sequence[None]:

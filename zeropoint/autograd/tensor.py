@@ -21,6 +21,7 @@ from zeropoint.autograd.graph import (
 )
 from zeropoint.autograd.rules import RULES
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import asarray, beside, is_ndarray, on_device, to_host
 from zeropoint.kernels.replay import as_array
 
 TensorLike: TypeAlias = Union["Tensor", ArrayLike]
@@ -41,8 +42,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
     _mask: np.ndarray | None  # set only by the layers that pass one on (nn/masks.py)
 
     def __init__(self, data: TensorLike, requires_grad: bool = False) -> None:
-        keeps_dtype = isinstance(data, np.ndarray | np.generic | Tensor) and data.dtype.kind == "f"
-        self.data: np.ndarray = np.asarray(data, None if keeps_dtype else np.float32)
+        self.data: np.ndarray = _floats(data)
         self.grad: np.ndarray | None = None
         self.requires_grad = requires_grad
         self._node: Node | None = None
@@ -90,7 +90,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        values = np.array2string(np.asarray(self), separator=", ")
+        values = np.array2string(np.asarray(to_host(self.data)), separator=", ")
         return f"{type(self).__name__}({values}{', requires_grad=True' * self.requires_grad})"
 
     # The backward pass
@@ -114,8 +114,8 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
                 f"backward() on a tensor of shape {self.shape} needs a gradient of that shape. "
                 "Or reduce the tensor to one number first, with sum() or mean()."
             )
-        seed = np.ones(self.shape) if gradient is None else np.asarray(gradient)
-        return backpropagate(self._edge(), seed, retain_graph)
+        seed = np.ones(self.shape) if gradient is None else asarray(gradient)
+        return backpropagate(self._edge(), beside(seed, self.data), retain_graph)
 
     def _edge(self) -> Edge:
         # The gradient of a weight that is held in 16 or 8 bits is still float32.
@@ -128,6 +128,9 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         dtype = self.dtype if self.dtype.kind == "f" else np.dtype(np.float32)
         arrays = [_operand(value, dtype) for value in inputs]
         tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+        if type(self.data) is not np.ndarray:  # Constants follow a tensor to its device.
+            pairs = zip(arrays, tensors, strict=True)
+            arrays = [beside(x, self.data) if tensor is None else x for x, tensor in pairs]
         tracked = grad_enabled.get() and any(t is not None and t.requires_grad for t in tensors)
         in_place = options.get("out", (None,))[0] is self
         if in_place:
@@ -155,9 +158,8 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         result = function(
             *_plain(args, tensors), **{k: _plain(x, tensors) for k, x in options.items()}
         )
-        is_float = isinstance(result, np.ndarray | np.generic) and result.dtype.kind == "f"
         tracked = grad_enabled.get() and any(tensor.requires_grad for tensor in tensors)
-        if tracked and is_float and not function.__name__.endswith("_like"):
+        if tracked and _holds_floats(result) and not function.__name__.endswith("_like"):
             raise _no_gradient(function)
         return result
 
@@ -178,7 +180,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
             return (np.broadcast_to(gradient.reshape(kept), shape),)
 
-        return record(np.asarray(self.data.sum(axis, keepdims=keepdims)), (self,), backward)
+        return record(asarray(self.data.sum(axis, keepdims=keepdims)), (self,), backward)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         total = self.sum(axis, keepdims)
@@ -193,7 +195,7 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The largest values. Ties share the gradient equally."""
         values, kept = self.data, self._kept_shape(axis)
-        largest = np.asarray(values.max(axis, keepdims=keepdims))
+        largest = asarray(values.max(axis, keepdims=keepdims))
 
         def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
             winners = values == largest.reshape(kept)
@@ -239,10 +241,13 @@ class Tensor(np.lib.mixins.NDArrayOperatorsMixin):
         shape = self.data.shape
 
         def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-            result = np.zeros(shape, gradient.dtype)
+            result = np.zeros(shape, gradient.dtype, like=gradient)
             parts = index if isinstance(index, tuple) else (index,)
-            if all(np.asarray(part).dtype == bool or np.ndim(part) == 0 for part in parts):
+            if all(asarray(part).dtype == bool or np.ndim(part) == 0 for part in parts):
                 result[index] = gradient
+            elif on_device(result):  # There, `np.add.at` takes only one array as its index.
+                places = np.arange(result.size, like=result).reshape(shape)[index]
+                np.add.at(result.reshape(-1), places, gradient)
             else:  # Only a list of integers can name an element twice. This way is slower.
                 np.add.at(result, index, gradient)
             return (result,)
@@ -272,6 +277,18 @@ def as_tensor(value: TensorLike) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor(value)
 
 
+def _floats(data: Any) -> np.ndarray:
+    """An array of floats as it is, and anything else as float32."""
+    if type(data) is np.ndarray and data.dtype.kind == "f":
+        return data
+    data = data.data if isinstance(data, Tensor) else data
+    return asarray(data, None if _holds_floats(data) else np.float32)
+
+
+def _holds_floats(value: Any) -> bool:
+    return (isinstance(value, np.generic) or is_ndarray(value)) and value.dtype.kind == "f"
+
+
 def _plain(value: Any, found: list[Tensor]) -> Any:
     """`value` with arrays in place of its tensors, which are added to `found`."""
     if isinstance(value, list | tuple):
@@ -279,7 +296,7 @@ def _plain(value: Any, found: list[Tensor]) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, Tensor):
         found.append(value)
-        return np.asarray(value)
+        return asarray(value.data)
     return value
 
 
@@ -292,6 +309,6 @@ def _no_gradient(function: Any) -> ZeroPointError:
 
 def _operand(value: Any, dtype: np.dtype) -> np.ndarray:
     """Scalars and integers take the tensor's dtype, so `x / np.sqrt(2)` stays float32."""
-    if isinstance(value, Tensor | np.ndarray) and value.dtype.kind == "f":
-        return value.data if isinstance(value, Tensor) else np.asarray(value)
-    return np.asarray(value, dtype)
+    if isinstance(value, Tensor):
+        return value.data if value.dtype.kind == "f" else asarray(value.data, dtype)
+    return asarray(value, None if is_ndarray(value) and value.dtype.kind == "f" else dtype)

@@ -13,6 +13,7 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.distributed.group import ProcessGroup, Value
 from zeropoint.hub.layout import is_checkpoint_file
 from zeropoint.hub.source import Source, open_source
+from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import BatchNormalization, Module
 
 _BLOCK_BYTES = 1 << 24
@@ -63,7 +64,7 @@ def weight_checksum(model: Module) -> int:
     total = 0
     for name, parameter in model.named_parameters():
         total = zlib.crc32(f"{name}{parameter.shape}{parameter.requires_grad}".encode(), total)
-        total = zlib.crc32(np.ascontiguousarray(parameter.data, np.float32).data, total)
+        total = zlib.crc32(np.ascontiguousarray(to_host(parameter.data), np.float32).data, total)
     return total
 
 

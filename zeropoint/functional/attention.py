@@ -11,6 +11,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
 from zeropoint.functional.random import check_rate, generator
+from zeropoint.kernels.arrays import asarray, beside
 from zeropoint.kernels.numpy import attention as kernels
 from zeropoint.kernels.numpy.attention import softmax_backward_in_place
 from zeropoint.kernels.numpy.rope import rope as rope_kernel
@@ -39,6 +40,7 @@ def rope(x: TensorLike, cos: np.ndarray, sin: np.ndarray, heads: int | None = No
         or not cos.shape[2] == sin.shape[2] <= shape[3] // 2
     ):
         raise shape_error("rope", x=x, cos=cos, sin=sin)
+    cos, sin = beside(cos, x.data), beside(sin, x.data)
     rotated = shape[2] if heads is None else min(heads, shape[2])
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
@@ -117,21 +119,22 @@ def masked_attention(
     look. A query that may look nowhere gets zeros.
     """
     inputs = [as_tensor(x) for x in (queries, keys, values)]
-    allowed = None if mask is None else np.asarray(mask, bool)
+    allowed = None if mask is None else asarray(mask, bool)
     if not _fit([x.shape for x in inputs], allowed):
         raise shape_error("attention", queries=queries, keys=keys, values=values, mask=allowed)
     q, k, v = (x.data.swapaxes(1, 2) for x in inputs)
     scale = 1 / math.sqrt(q.shape[-1])
     weights = np.matmul(q * scale, k.mT, order="C")
     if allowed is not None and not allowed.all():
-        np.copyto(weights, -np.inf, where=~allowed[:, None])
-    weights -= weights.max(axis=-1, keepdims=True, initial=np.finfo(weights.dtype).min)
+        np.copyto(weights, -np.inf, where=beside(~allowed[:, None], weights))
+    if weights.size:
+        weights -= np.maximum(weights.max(axis=-1, keepdims=True), np.finfo(weights.dtype).min)
     np.exp(weights, out=weights)
     weights /= np.maximum(weights.sum(axis=-1, keepdims=True), 1)  # Below 1 only if all is masked.
     kept = None
     if check_rate(dropout):
         draws = generator().random(weights.shape, np.float32)
-        kept = (draws >= dropout) / weights.dtype.type(1 - dropout)
+        kept = beside(draws >= dropout, weights) / weights.dtype.type(1 - dropout)
     used = weights if kept is None else weights * kept
 
     def backward(gradient: np.ndarray) -> list[np.ndarray]:

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import to_host
 
 
 def as_indices(values: ArrayLike, size: int, what: str, ignored: int | None = None) -> np.ndarray:
-    """`values` as an integer array, each in [0, size) or equal to `ignored`."""
-    indices = np.asarray(values)
+    """`values` as integers on the host, each in [0, size) or equal to `ignored`."""
+    indices = np.asarray(to_host(values))
     if indices.dtype.kind not in "iu":
         raise ZeroPointError(f"{what} must be integers, not {indices.dtype}.")
     wrong = (indices < 0) | (indices >= size)

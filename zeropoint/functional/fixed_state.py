@@ -23,7 +23,7 @@ def causal_conv(
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
         return *convolution.causal_conv_backward(gradient, inputs, taps), gradient
 
-    past = np.zeros((len(inputs), taps.shape[2] - 1, len(taps)), x.dtype)
+    past = np.zeros((len(inputs), taps.shape[2] - 1, len(taps)), x.dtype, like=inputs)
     return record(convolution.causal_conv(*arguments, past, count), (x, weight, bias), backward)
 
 
@@ -44,5 +44,6 @@ def gated_delta_rule(
     def backward(gradient: np.ndarray) -> tuple[np.ndarray, ...]:
         return delta.delta_rule_backward(gradient, *arrays, shape[1])
 
-    state, whole = np.zeros((len(qkv), *shape), qkv.dtype), np.full(len(qkv), qkv.shape[1])
+    state = np.zeros((len(qkv), *shape), qkv.dtype, like=qkv.data)
+    whole = np.full(len(qkv), qkv.shape[1])
     return record(delta.delta_rule(*arrays, state, whole), (qkv, gates, log_rate, bias), backward)

@@ -11,6 +11,7 @@ from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import shape_error
+from zeropoint.kernels.arrays import asarray
 from zeropoint.kernels.numpy import images as kernels
 from zeropoint.kernels.numpy.images import Pair
 
@@ -58,7 +59,7 @@ def conv2d_transpose(
         size * stride + max(extent - stride, 0) * (padding == "valid")
         for size, extent, stride in zip(x.shape[1:3], window, strides, strict=True)
     ]
-    blank = np.zeros((len(x), *sizes, kernel.shape[2]), values.dtype)
+    blank = np.zeros((len(x), *sizes, kernel.shape[2]), values.dtype, like=values)
     image, inside = _pad(blank, window, strides, padding, 0)
     kernels.add_transposed(image, values, kernel, strides)
 
@@ -91,17 +92,18 @@ def average_pool2d(
     """The mean of each window. Padding doesn't count towards it."""
     x, (window, steps) = as_tensor(x), _pooling(size, strides)
     padded, inside = _pad(x.data, window, steps, padding, 0)
-    mask, _ = _pad(np.ones((1, *x.shape[1:3], 1), x.dtype), window, steps, padding, 0)
+    ones = np.ones((1, *x.shape[1:3], 1), x.dtype, like=padded)
+    mask, _ = _pad(ones, window, steps, padding, 0)
     counts, shape = sum(kernels.shifted(mask, window, steps)), padded.shape
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        result, per_pixel = np.zeros(shape, gradient.dtype), gradient / counts
+        result, per_pixel = np.zeros(shape, gradient.dtype, like=gradient), gradient / counts
         for view in kernels.shifted(result, window, steps):
             view += per_pixel
         return (result[inside],)
 
     totals = sum(kernels.shifted(padded, window, steps))
-    return record(np.asarray(totals / counts), (x,), backward)
+    return record(asarray(totals / counts), (x,), backward)
 
 
 def upsample2d(x: TensorLike, size: Size = 2) -> Tensor:
@@ -111,7 +113,7 @@ def upsample2d(x: TensorLike, size: Size = 2) -> Tensor:
         raise shape_error("upsample2d", x=x)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
-        return (np.asarray(sum(kernels.shifted(gradient, window, window))),)
+        return (asarray(sum(kernels.shifted(gradient, window, window))),)
 
     return record(x.data.repeat(window[1], axis=2).repeat(window[0], axis=1), (x,), backward)
 
@@ -151,6 +153,6 @@ def _pad(
         extra = max(extent - (x.shape[axis] % stride or stride), 0)
         shape[axis] += extra
         inside.append(slice(extra // 2, extra // 2 + x.shape[axis]))
-    padded = np.full(shape, value, x.dtype)
+    padded = np.full(shape, value, x.dtype, like=x)
     padded[tuple(inside)] = x
     return padded, tuple(inside)

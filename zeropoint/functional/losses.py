@@ -7,6 +7,7 @@ from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.autograd.graph import grad_enabled
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.checks import as_indices, shape_error
+from zeropoint.kernels.arrays import asarray, beside
 from zeropoint.kernels.formats import row_tiles
 from zeropoint.kernels.numpy import matmul
 from zeropoint.kernels.numpy.losses import cross_entropy_in_place
@@ -17,7 +18,8 @@ LOGITS_AT_ONCE = 1 << 23
 
 def mse_loss(pred: TensorLike, target: TensorLike) -> Tensor:
     """mean((pred - target)^2)."""
-    pred, target = as_tensor(pred), as_tensor(target)
+    pred = as_tensor(pred)
+    target = target if isinstance(target, Tensor) else Tensor(beside(target, pred.data))
     if pred.shape != target.shape:
         raise shape_error("mse_loss", pred=pred, target=target)
     error = pred.data - target.data.astype(pred.dtype, copy=False)
@@ -26,7 +28,7 @@ def mse_loss(pred: TensorLike, target: TensorLike) -> Tensor:
         grad_pred = error * (gradient * 2 / error.size)
         return grad_pred, -grad_pred
 
-    return record(np.asarray(np.mean(error * error)), (pred, target), backward)
+    return record(asarray(np.mean(error * error)), (pred, target), backward)
 
 
 def cross_entropy(logits: TensorLike, targets: ArrayLike) -> Tensor:
@@ -40,7 +42,7 @@ def cross_entropy(logits: TensorLike, targets: ArrayLike) -> Tensor:
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
         return (_scatter(grad_logits * (gradient / len(rows)), rows, shape),)
 
-    return record(np.asarray(losses.mean()), (logits,), backward)
+    return record(asarray(losses.mean()), (logits,), backward)
 
 
 def linear_cross_entropy(
@@ -58,9 +60,8 @@ def linear_cross_entropy(
     rows, classes = _scored(targets, x, len(matrix))
     inputs = x.data.reshape(-1, shape[-1])[rows]
     grad_x = np.empty_like(inputs) if grad_enabled.get() and x.requires_grad else None
-    grad_weight = (
-        np.zeros(matrix.shape, x.dtype) if grad_enabled.get() and weight.requires_grad else None
-    )
+    trains_weight = grad_enabled.get() and weight.requires_grad
+    grad_weight = np.zeros(matrix.shape, x.dtype, like=inputs) if trains_weight else None
     total = 0.0
     for chunk in _chunks(len(rows), len(matrix)):
         hidden = inputs[chunk]
@@ -79,7 +80,7 @@ def linear_cross_entropy(
             grad_weight if grad_weight is None or scale == 1 else grad_weight * scale,
         )
 
-    return record(np.asarray(total / len(rows), x.dtype), (x, weight), backward)
+    return record(asarray(total / len(rows), x.dtype), (x, weight), backward)
 
 
 def linear_log_probs(
@@ -99,17 +100,17 @@ def linear_log_probs(
     def scored(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _linear_losses(inputs[chunk], matrix, classes[chunk], cap)
 
-    log_probs = np.zeros(shape[:-1], x.dtype)
+    log_probs = np.zeros(shape[:-1], x.dtype, like=inputs)
     for chunk in chunks:
         losses, grad_logits = scored(chunk)
-        log_probs.flat[rows[chunk]] = -losses
+        log_probs.reshape(-1)[rows[chunk]] = -losses
         if grad_x is not None:
             grad_x[chunk] = matmul.linear_input_gradient(grad_logits, matrix)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
         scales, grad_weight = -gradient.ravel()[rows, None], None
         if trains_weight:
-            grad_weight = np.zeros(matrix.shape, inputs.dtype)
+            grad_weight = np.zeros(matrix.shape, inputs.dtype, like=inputs)
             for chunk in chunks:
                 grad_logits, hidden = scored(chunk)[1], inputs[chunk] * scales[chunk]
                 for tile in row_tiles(grad_weight, 1 << 19):
@@ -148,6 +149,6 @@ def _scored(targets: ArrayLike, x: Tensor, classes: int) -> tuple[np.ndarray, np
 
 
 def _scatter(values: np.ndarray, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    result = np.zeros(shape, values.dtype)
+    result = np.zeros(shape, values.dtype, like=values)
     result.reshape(-1, shape[-1])[rows] = values
     return result

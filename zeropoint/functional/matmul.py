@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.autograd.graph import Backward, SparseRowGrad
 from zeropoint.functional.checks import as_indices, shape_error
+from zeropoint.kernels.arrays import beside
 from zeropoint.kernels.numpy import matmul as kernels
 from zeropoint.kernels.replay import Placeholder
 
@@ -80,7 +81,7 @@ def embedding(ids: ArrayLike, weight: Tensor) -> Tensor:
         # Summing runs of equal ids is many times faster than np.add.at.
         order = np.argsort(indices, axis=None, kind="stable")
         used, starts = np.unique(indices.ravel()[order], return_index=True)
-        sums = np.add.reduceat(gradient.reshape(-1, shape[1])[order], starts)
+        sums = np.add.reduceat(gradient.reshape(-1, shape[1])[order], beside(starts, gradient))
         return (SparseRowGrad(shape, used, sums),)
 
     return record(kernels.embedding(indices, weight.data), (weight,), backward)

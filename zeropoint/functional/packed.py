@@ -7,6 +7,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, record
 from zeropoint.functional.random import generator
+from zeropoint.kernels.arrays import beside
 from zeropoint.kernels.numpy import bidirectional as kernels
 
 
@@ -45,7 +46,7 @@ def row_starts(mask: np.ndarray) -> np.ndarray:
 
 def row_sums(x: Tensor, mask: np.ndarray, weights: np.ndarray) -> Tensor:
     """Each text's sum of its tokens' states times their `weights`, which are (batch, time)."""
-    rows, shares = np.nonzero(mask)[0], weights[mask].astype(x.dtype)
-    matrix = np.zeros((len(mask), len(rows)), x.dtype)
+    rows, shares = np.nonzero(mask)[0], beside(weights[mask].astype(x.dtype), x.data)
+    matrix = np.zeros((len(mask), len(rows)), x.dtype, like=x.data)
     matrix[rows, np.arange(len(rows))] = shares
     return record(matrix @ x.data, (x,), lambda gradient: (gradient[rows] * shares[:, None],))

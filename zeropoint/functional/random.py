@@ -9,6 +9,7 @@ import numpy as np
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import beside
 
 _scoped: "ContextVar[np.random.Generator | None]" = ContextVar("generator", default=None)
 
@@ -48,7 +49,8 @@ def dropout(
     x = as_tensor(x)
     if not check_rate(p) or not training:
         return x
-    mask, scale = generator(rng).random(x.shape, np.float32) >= p, float(1 / (1 - p))
+    draws, scale = generator(rng).random(x.shape, np.float32), float(1 / (1 - p))
+    mask = beside(draws >= p, x.data)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray]:
         return (gradient * mask * scale,)

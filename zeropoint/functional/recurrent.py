@@ -6,6 +6,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, TensorLike, as_tensor, record
 from zeropoint.functional.checks import shape_error
+from zeropoint.kernels.arrays import asarray, beside
 from zeropoint.kernels.numpy import recurrent as kernels
 from zeropoint.kernels.numpy.recurrent import GRU_CELL, Cell
 
@@ -31,7 +32,7 @@ def gru(
         raise shape_error("gru", projected=projected, weight=weight, bias=bias, state=start)
     time, batch, _ = projected.shape
     if start is None:
-        start = Tensor(np.zeros((batch, units), weight.dtype))
+        start = Tensor(np.zeros((batch, units), weight.dtype, like=projected.data))
     states = unroll(GRU_CELL, projected.reshape(-1, 3 * units), [batch] * time, weight, bias, start)
     return states[batch:].reshape(time, batch, units)
 
@@ -52,19 +53,20 @@ def unroll(
     is the first `units` of a state, times any `dropout`. Only a GRU adds a `bias` to it.
     """
     units, batch, total = weight.shape[1], len(start), len(projected)
-    inputs = np.ascontiguousarray(projected.data, np.result_type(projected.data, weight.data))
+    inputs = asarray(projected.data, np.result_type(projected.data, weight.data), "C")
     shape, dtype = inputs.shape, inputs.dtype
-    states = np.empty((batch + total, cell.states * units), dtype)
-    gates, read = np.empty((total, cell.gates * units), dtype), np.empty((total, units), dtype)
+    states = np.empty((batch + total, cell.states * units), dtype, like=inputs)
+    gates = np.empty((total, cell.gates * units), dtype, like=inputs)
+    read = np.empty((total, units), dtype, like=inputs)
     states[:batch] = start.data
-    kept = np.ones((batch, units), dtype) if dropout is None else dropout
+    kept = beside(np.ones((batch, units), dtype) if dropout is None else dropout, inputs)
     saved = np.array(sizes, np.int64), weight.data, kept, states, gates
     kernels.unroll(inputs, None if bias is None else bias.data, read, *saved)
 
     def backward(gradient: np.ndarray) -> tuple[np.ndarray | None, ...]:
         # The gradients of the input's and the state's terms, which in an LSTM are the same.
-        terms = np.empty((1 if bias is None else 2, *shape), dtype)
-        grad_start = kernels.unroll_backward(np.ascontiguousarray(gradient, dtype), terms, *saved)
+        terms = np.empty((1 if bias is None else 2, *shape), dtype, like=inputs)
+        grad_start = kernels.unroll_backward(asarray(gradient, dtype, "C"), terms, *saved)
         grad_bias = None if bias is None else terms[-1].sum(axis=0)
         return terms[0], terms[-1].T @ read, grad_bias, grad_start + gradient[:batch]
 

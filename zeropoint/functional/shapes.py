@@ -18,6 +18,6 @@ def record_joined(joined: np.ndarray, parts: Sequence[Tensor], axis: int = 0) ->
     sizes = [part.data.shape[axis] for part in parts]
 
     def backward(gradient: np.ndarray) -> list[np.ndarray]:
-        return np.split(gradient, np.cumsum(sizes[:-1], dtype=int), axis)
+        return np.split(gradient, np.cumsum(sizes[:-1], dtype=int).tolist(), axis)
 
     return record(joined, parts, backward)

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.hub import quantized
 from zeropoint.hub.source import Source
+from zeropoint.kernels.arrays import to_host
 from zeropoint.kernels.formats import Matrix, QuantizedMatrix
 
 MAX_SHARDS = 10_000
@@ -195,7 +196,10 @@ def write_tensors(
     Equal tensors in the same order give equal bytes. One that is larger than `max_shard_size`
     gets a shard to itself.
     """
-    arrays = {n: x if isinstance(x, QuantizedMatrix) else np.asarray(x) for n, x in tensors.items()}
+    arrays = {
+        name: x if isinstance(x, QuantizedMatrix) else np.asarray(to_host(x))
+        for name, x in tensors.items()
+    }
     shards = _split(arrays, _byte_count(max_shard_size))
     if len(shards) == 1:
         _write_file(Path(folder, f"{stem}.safetensors"), shards[0])

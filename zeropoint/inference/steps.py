@@ -13,6 +13,7 @@ from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.threads import thread_count, using_threads
 from zeropoint.functional.checks import as_indices
 from zeropoint.inference.prefill import prefill
+from zeropoint.kernels.arrays import on_device, to_host
 from zeropoint.kernels.dispatch import backend
 from zeropoint.kernels.replay import NotRecordable, Replay
 from zeropoint.models.attention import ForwardContext
@@ -73,7 +74,7 @@ class Predictor:
             hidden |= self._packed(others, cache) if cache.packs else self._by_rows(others, cache)
         chosen = [hidden[row][len(tokens[row]) - feeds[row].wanted :] for row in tokens]
         logits = np.concatenate(chosen)
-        logits = self._project(logits) if len(logits) else logits
+        logits = to_host(self._project(logits) if len(logits) else logits)
         results: dict[int, np.ndarray | Exception] = {}
         for row in tokens:
             results[row], logits = logits[: feeds[row].wanted], logits[feeds[row].wanted :]
@@ -200,6 +201,8 @@ class Predictor:
             layers = zip(self.decoder.layers, caches, strict=True)
             return self.decoder.hidden_states(ids, ForwardContext(*context), layers).data
 
+        if on_device(self.decoder.embed_tokens.weight.data):  # A replay's buffers are the host's.
+            return None
         try:
             with in_mode(self.decoder, training=False):
                 return Replay(step, *inputs)

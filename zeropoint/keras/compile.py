@@ -16,6 +16,7 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.functional.activations import masked_rows
 from zeropoint.functional.losses import IGNORED
 from zeropoint.keras.data import Batch, Dataloader, first_rows, row_count, take_rows
+from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import Module, losses, metrics
 from zeropoint.nn.layers import penalties
 from zeropoint.nn.masks import mask_of
@@ -164,7 +165,9 @@ class CompiledLoss:
             if len(self.heads) > 1:
                 results[f"{head.name}_loss"] = loss.item() * weight
             for key, metric in head.metrics.items():
-                results[key] = metric._total(pred.data, target, weight) if len(target) else 0.0
+                results[key] = (
+                    metric._total(to_host(pred.data), target, weight) if len(target) else 0.0
+                )
         return LossOutput(functools.reduce(operator.add, terms) * weight, weight, results, rows)
 
     def _sample_weights(self, batch: Batch) -> list[np.ndarray | None]:
@@ -242,7 +245,7 @@ class DataAdapter:
         self.loss = CompiledLoss(model, forward, config, data, class_weight)
         parts = [part for _, part in model.named_modules()]
         self.can_split = self.loss.per_example and all(part.per_example for part in parts)
-        self._row_size = _activations_per_row(model, data) if self.can_split else 0
+        self._row_size = _activations_per_row(model, forward, data) if self.can_split else 0
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
         return self.loader._epoch(number, start, self.seed)
@@ -264,7 +267,7 @@ class DataAdapter:
         return [take_rows(batch, slice(*ends)) for ends in itertools.pairwise(cuts)]
 
 
-def _activations_per_row(model: Module, data: Batch) -> int:
+def _activations_per_row(model: Module, forward: Forward, data: Batch) -> int:
     """The numbers that the layers give out for one example: a measure of its work."""
     sizes: list[int] = []
     parts = {id(part) for _, part in model.named_modules()}
@@ -275,7 +278,7 @@ def _activations_per_row(model: Module, data: Batch) -> int:
         return result
 
     with trial(model), watching(note):
-        model(take_rows(data, np.zeros(2, int))[0])
+        forward(take_rows(data, np.zeros(2, int))[0])
     return sum(sizes) // 2
 
 

@@ -19,6 +19,7 @@ from zeropoint.keras.compile import DataAdapter
 from zeropoint.keras.data import Batch, Dataloader, as_loader, first_rows, take_rows
 from zeropoint.keras.history import FitState, History
 from zeropoint.keras.saving import ModelSpec
+from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import Module, seeded
 from zeropoint.nn.symbols import trial
 from zeropoint.optim import Updater
@@ -150,7 +151,7 @@ class _Recorder(Callback):
 def _some_outputs(model: Module, data: DataAdapter, sample: Batch) -> list[float]:
     """A few of the model's outputs for `sample`, which a checkpoint keeps."""
     with trial(model), seeded(0):
-        arrays = [np.ravel(output.data) for output in data.loss.forward(sample[0]).values()]
+        arrays = [np.ravel(to_host(x.data)) for x in data.loss.forward(sample[0]).values()]
     return [float(x) for array in arrays for x in np.nan_to_num(array[:: array.size // 8 + 1])]
 
 

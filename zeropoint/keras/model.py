@@ -24,6 +24,7 @@ from zeropoint.keras.description import built_in, saved_class
 from zeropoint.keras.fit import fit, validation_loader
 from zeropoint.keras.graph import Graph, name_by_kind
 from zeropoint.keras.history import FitState, History
+from zeropoint.kernels.arrays import beside, is_ndarray, on_device, to_host
 from zeropoint.nn import Input, Module, TextVectorization
 from zeropoint.nn.calls import Call
 from zeropoint.nn.keywords import keras_keywords
@@ -231,9 +232,9 @@ class Model(WeightLists):
     @keras_keywords
     def predict(self, x: Any, batch_size: int | None = None) -> Any:
         """The outputs as an array, or a list or dict of arrays, in the order of the examples."""
-        batches = as_loader(x, None, batch_size)._epoch(0)
+        batches, outputs = as_loader(x, None, batch_size)._epoch(0), self._fed(self._outputs)
         with using_threads(), trial(self):
-            results = [map_tree(np.asarray, self._outputs(inputs)) for inputs, _ in batches]
+            results = [map_tree(_host_array, outputs(inputs)) for inputs, _ in batches]
         if not results:
             raise ZeroPointError("The iterator gave no examples.")
         return map_tree(lambda *parts: np.concatenate(parts), *results)
@@ -334,7 +335,18 @@ class Model(WeightLists):
         """What makes a data adapter for this model, given a Dataloader."""
         if self._compile_config is None:
             raise ZeroPointError(_COMPILE_FIRST)
-        return functools.partial(DataAdapter, self, self._named_outputs, self._compile_config)
+        return functools.partial(
+            DataAdapter, self, self._fed(self._named_outputs), self._compile_config
+        )
+
+    def _fed(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`function`, with the numbers of its batch copied to the weights' device, if any."""
+        weight = next((p.data for p in self.parameters() if on_device(p.data)), None)
+
+        def placed(x: Any) -> Any:
+            return beside(x, weight) if is_ndarray(x) and x.dtype.kind in "biuf" else x
+
+        return function if weight is None else lambda x: function(map_tree(placed, x))
 
     def _outputs(self, x: Any) -> Any:
         if any(getattr(leaf, "dtype", None) == np.object_ for leaf in leaves(x)):
@@ -447,7 +459,11 @@ def _ids(parameters: Iterable[Tensor]) -> set[int]:
 
 def _wrapped(value: Any) -> Any:
     """Floats become Tensors. Integers, which may be ids, stay arrays."""
-    return Tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind == "f" else value
+    return Tensor(value) if is_ndarray(value) and value.dtype.kind == "f" else value
+
+
+def _host_array(value: Any) -> np.ndarray:
+    return np.asarray(to_host(value.data if isinstance(value, Tensor) else value))
 
 
 def _as_inputs(value: Any, name: str | None = None) -> Any:

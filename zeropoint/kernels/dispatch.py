@@ -41,11 +41,13 @@ def using_backend(name: str) -> Iterator[None]:
 
 
 def dispatched(reference: Kernel) -> Kernel:
-    """Run the compiled version when there is Numba and the first argument is float32."""
+    """Run the compiled version if there is Numba and the first argument is float32 on the host."""
 
     @functools.wraps(reference)
     def kernel(*arguments: Any) -> Any:
-        if arguments[0].dtype != _FLOAT32 or (_chosen or backend()) != "numba":
+        first = arguments[0]
+        suits = isinstance(first, np.ndarray) and first.dtype == _FLOAT32
+        if not suits or (_chosen or backend()) != "numba":
             return reference(*arguments)
         return compiled_version(reference)(*arguments)
 

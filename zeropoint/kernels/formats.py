@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import asarray
 
 BFLOAT16, INT8, INT4 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.int8), np.dtype(ml_dtypes.int4)
 DTYPES = {"float32": np.dtype(np.float32), "bfloat16": BFLOAT16, "int8": INT8, "int4": INT4}
@@ -158,7 +159,7 @@ def format_of(matrix: Matrix) -> Hashable:
 
 def dequantize(matrix: Matrix) -> np.ndarray:
     """The values as ordinary floats, row by row. It is a copy only if it has to be."""
-    return np.asarray(matrix, None if matrix.dtype.kind == "f" else np.float32, order="C")
+    return asarray(matrix, None if matrix.dtype.kind == "f" else np.float32, order="C")
 
 
 def by_columns(matrix: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from zeropoint.base.threads import using_threads
+from zeropoint.kernels.arrays import asarray
 from zeropoint.kernels.dispatch import KERNELS, Kernel, backend, compiled_version
 from zeropoint.kernels.formats import QuantizedMatrix
 
@@ -92,8 +93,9 @@ class Placeholder:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """`np.asarray`, but a placeholder stays what it is."""
-    return cast(np.ndarray, values if type(values) is Placeholder else np.asarray(values))
+    """`np.asarray`, but a placeholder or an array on a device stays what it is."""
+    stays = type(values) is np.ndarray or type(values) is Placeholder
+    return values if stays else asarray(values)
 
 
 def recordable(

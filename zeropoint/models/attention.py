@@ -10,6 +10,7 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.functional.attention import cached_attention, rope_tables
+from zeropoint.kernels.arrays import beside
 from zeropoint.kernels.numpy.rope import by_length
 from zeropoint.models.cache import KVCache, State
 from zeropoint.models.rope import Rope
@@ -53,7 +54,8 @@ class ForwardContext:
     def rotate(self, x: Tensor, rope: Rope, heads: int | None = None) -> Tensor:
         """Give the first `heads` heads of x, or all, their positions. Layers share the tables."""
         if rope.key not in self._rope_tables:
-            self._rope_tables[rope.key] = self._cos_and_sin(rope, x.dtype)
+            tables = self._cos_and_sin(rope, x.dtype)
+            self._rope_tables[rope.key] = tuple(beside(table, x.data) for table in tables)
         cos, sin = self._rope_tables[rope.key]
         return F.rope(x, cos, sin, heads)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, cast
 import numpy as np
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import beside, is_ndarray, on_device
 from zeropoint.models import cache_files
 
 MOST_SNAPSHOTS = 6  # for a row
@@ -52,7 +53,7 @@ class LayerCache:
         """Every array by its dotted path. They are not copied."""
         arrays: dict[str, np.ndarray] = {}
         for name, part in self._parts().items():
-            inner = {"": part} if isinstance(part, np.ndarray) else part.state_dict()
+            inner = {"": part} if is_ndarray(part) else part.state_dict()
             arrays |= {f"{name}.{key}".rstrip("."): value for key, value in inner.items()}
         return arrays
 
@@ -60,7 +61,7 @@ class LayerCache:
         """A cache with `function` of each array."""
         result = copy.copy(self)
         for name, part in self._parts().items():
-            is_array = isinstance(part, np.ndarray)
+            is_array = is_ndarray(part)
             setattr(result, name, function(part) if is_array else part.map(function))
         return result
 
@@ -78,7 +79,7 @@ class LayerCache:
 def _has_rows(state: object) -> bool:
     """Whether it is all arrays whose rows can be told apart, which a user's own state isn't."""
     parts = state._parts().values() if isinstance(state, LayerCache) else [None]
-    return all(isinstance(x, np.ndarray) or (x is not None and _has_rows(x)) for x in parts)
+    return all(is_ndarray(x) or (x is not None and _has_rows(x)) for x in parts)
 
 
 def _used(state: State, length: int) -> State:
@@ -119,8 +120,15 @@ def set_dtype(state: State, dtype: str) -> None:
     for name, part in state._parts().items():
         if name in ("keys", "values"):
             setattr(state, name, np.zeros(part.shape, dtype))
-        elif not isinstance(part, np.ndarray):
+        elif not is_ndarray(part):
             set_dtype(part, dtype)
+
+
+def placed(state: State, weight: np.ndarray) -> State:
+    """A cache with its floats where `weight` is. A user's own state is left as it is."""
+    if not on_device(weight) or not _has_rows(state):
+        return state
+    return cast(LayerCache, state).map(lambda x: beside(x, weight) if x.dtype.kind == "f" else x)
 
 
 class KVCache(LayerCache):
@@ -134,7 +142,8 @@ class KVCache(LayerCache):
     def reserve(self, length: int) -> None:
         batch_size, kv_heads, capacity, head_dim = self.keys.shape
         if length > capacity:
-            keys, values = np.zeros((2, batch_size, kv_heads, length, head_dim), self.keys.dtype)
+            shape = 2, batch_size, kv_heads, length, head_dim
+            keys, values = np.zeros(shape, self.keys.dtype, like=self.keys)
             keys[:, :, :capacity], values[:, :, :capacity] = self.keys, self.values
             self.keys, self.values = keys, values
 

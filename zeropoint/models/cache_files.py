@@ -21,6 +21,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.hub.folders import checked_path, staged_file
 from zeropoint.hub.layout import FORMAT_KEY, check_format
+from zeropoint.kernels.arrays import beside, is_ndarray, to_host
 
 FORMAT = 2
 _KEY, _CRC_KEY = "zeropoint_cache", "zeropoint_cache_crc32"
@@ -49,7 +50,8 @@ def write(
         for length, held in kept:
             states |= {f"snapshots.{row}.{length}.{index}": x for index, x in held.items()}
     for prefix, state in states.items():
-        tensors |= {name: np.asarray(x, order="C") for name, _, _, x in _leaves(prefix, state)}
+        for name, _, _, values in _leaves(prefix, state):
+            tensors[name] = np.asarray(to_host(values), order="C")
     header = {
         FORMAT_KEY: FORMAT,
         "dtype": dtype,
@@ -99,10 +101,10 @@ class CacheFile:
     def fill(self, prefix: str, state: object, is_users: bool) -> None:
         """Give `state` its saved values. Only a user's own may change the shapes of its arrays."""
         for name, holder, attribute, old in _leaves(prefix, state):
-            values = self._read(name)
+            values = beside(self._read(name), old)
             if is_users:
-                setattr(holder, attribute, values if isinstance(old, np.ndarray) else values.item())
-            elif isinstance(old, np.ndarray):
+                setattr(holder, attribute, values if is_ndarray(old) else values.item())
+            elif is_ndarray(old):
                 if (values.shape, values.dtype) != (old.shape, old.dtype):
                     raise ZeroPointError(
                         f"{self.path} is another model's cache: {name} is {values.dtype} of shape "
@@ -131,7 +133,7 @@ def _leaves(prefix: str, state: object) -> list[tuple[str, object, str, Any]]:
     is_ours, found = hasattr(state, "eager_every"), []
     for attribute, value in vars(state).items():
         name = f"{prefix}.{attribute}"
-        if isinstance(value, np.ndarray) or (not is_ours and isinstance(value, Real)):
+        if is_ndarray(value) or (not is_ours and isinstance(value, Real)):
             found.append((name, state, attribute, value))
         elif hasattr(value, "nbytes"):
             found += _leaves(name, value)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.models.attention import ForwardContext
-from zeropoint.models.cache import Cache, State, set_dtype
+from zeropoint.models.cache import Cache, State, placed, set_dtype
 from zeropoint.models.rope import Rope
 from zeropoint.nn import Embedding, Module
 from zeropoint.nn.recompute import recomputed_layer
@@ -83,6 +83,7 @@ class Decoder(Module):
         if dtype != "float32":
             for layer in layers:
                 set_dtype(layer, dtype)
+        layers = [placed(layer, self.embed_tokens.weight.data) for layer in layers]
         return Cache(layers, batch_size, self._identity, dtype, self.short_length)
 
     def check_cache(self, cache: Cache, batch_size: int) -> None:

@@ -15,6 +15,7 @@ from zeropoint.base.machine import require_memory
 from zeropoint.base.notices import notice
 from zeropoint.hub.layout import quantized_dtype
 from zeropoint.hub.tensors import TensorReader
+from zeropoint.kernels.arrays import to_host
 from zeropoint.kernels.dispatch import backend
 from zeropoint.kernels.formats import (
     BFLOAT16,
@@ -202,7 +203,7 @@ def exact_dtype(model: Module, preferred: str) -> str:
     def survives(parameter: Parameter) -> bool:
         if parameter.dtype == STORED_DTYPES[preferred]:
             return True
-        values = dequantize(parameter.data)
+        values = to_host(dequantize(parameter.data))
         with np.errstate(over="ignore"):
             return np.array_equal(values.astype(STORED_DTYPES[preferred]), values)
 
@@ -215,7 +216,7 @@ def stored_weights(model: Module, names: WeightNames, dtype: str) -> dict[str, M
     _report_second_rounding("The model", dtype, held := quantized_as(model))
     weights = {}
     for name, parameter in model.named_parameters():
-        values: Any = parameter.data
+        values: Any = to_host(parameter.data)
         if dtype in STORED_DTYPES or not parameter._quantizable:
             with np.errstate(over="ignore"):
                 values = np.asarray(values, STORED_DTYPES.get(dtype, np.float32))
@@ -252,5 +253,5 @@ def fingerprint(model: Module, with_adapters: bool = False) -> str:
             else:
                 samples = (data[0], data[:, 0]) if data.ndim > 1 else (data,)
             for sample in samples:
-                digest.update(np.asarray(sample, np.float32).tobytes())
+                digest.update(np.asarray(to_host(sample), np.float32).tobytes())
     return digest.hexdigest()

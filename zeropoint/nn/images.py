@@ -116,7 +116,7 @@ class Conv1D(_Convolution):
         extent, width, _ = self.weight.shape
         x, padding = self._checked(x, width), self.padding
         if padding == "causal":
-            before = np.zeros((len(x), extent - 1, width), x.dtype)
+            before = np.zeros((len(x), extent - 1, width), x.dtype, like=x.data)
             x, padding = F.concatenate([before, x], axis=1), "valid"
 
         def convolve(image: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from zeropoint.autograd import Tensor, as_tensor
 from zeropoint.base import checks
 from zeropoint.base.notices import notice
 from zeropoint.functional.random import check_rate, generator, scope, seeded
+from zeropoint.kernels.arrays import beside, to_host
 from zeropoint.kernels.replay import as_array
 from zeropoint.nn import initializers, regularizers
 from zeropoint.nn.calls import Call
@@ -388,11 +389,12 @@ class Embedding(Layer):
     def build(self, input_shape: Any) -> None:
         """Redraw an unchanged table from the model's seed, so that two of one shape differ."""
         first, self._first = self._first, None
-        if first is not None and scope() and np.array_equal(first, self.weight.data):
-            self.weight.data[...] = initializers.get(self._initializer)(first.shape, generator())
+        if first is not None and scope() and np.array_equal(first, to_host(self.weight.data)):
+            table = initializers.get(self._initializer)(first.shape, generator())
+            self.weight.data[...] = beside(table, self.weight.data)
 
     def forward(self, ids: ArrayLike) -> Tensor:
-        ids = as_array(ids)
+        ids = as_array(to_host(ids.data if isinstance(ids, Tensor) else ids))
         if ids.dtype.kind == "f" and (ids == np.trunc(ids)).all():  # as from a plain Input
             ids = ids.astype(np.int64)
         vectors = F.embedding(ids, self.weight)

@@ -14,6 +14,7 @@ from zeropoint.functional.matmul import add_low_rank
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.linear import Linear, fused_groups
 from zeropoint.nn.module import Module
+from zeropoint.nn.parameter import place_beside
 
 Model = TypeVar("Model", bound=Module)
 
@@ -63,6 +64,7 @@ def attach(model: Module, layers: Iterable[Linear], settings: LoraSettings) -> N
     for layer in layers:
         outputs, inputs = layer.weight.shape
         layer.adapter = Lora(inputs, outputs, settings).train(model.training)
+        place_beside(layer.adapter.parameters(), layer.weight)
 
 
 def sharing_weights(model: Model, *shared: object) -> Model:

@@ -11,6 +11,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.activations import Probabilities
 from zeropoint.functional.losses import IGNORED
+from zeropoint.kernels.arrays import beside, to_host
 from zeropoint.nn.calls import Remembered
 from zeropoint.nn.keywords import keras_keywords
 
@@ -96,11 +97,12 @@ class Loss(Criterion):
         return total / (np.count_nonzero(labels != IGNORED) if self._sparse else each.size)
 
     def _labels(self, pred: Tensor, target: TensorLike) -> Any:
-        labels = self._checked(np.asarray(target), pred.shape)
+        values = to_host(target.data if isinstance(target, Tensor) else target)
+        labels = self._checked(np.asarray(values), pred.shape)
         if self._sparse:
             return labels
         is_learned = isinstance(target, Tensor) and target.requires_grad
-        return target if is_learned else labels.astype(pred.dtype, copy=False)
+        return target if is_learned else beside(labels.astype(pred.dtype, copy=False), pred.data)
 
     def _compute(self, pred: Tensor, target: Any) -> Tensor:
         """The mean, for which some losses have a fused operation."""

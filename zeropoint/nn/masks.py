@@ -10,6 +10,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import to_host
 
 
 def mask_of(x: Any) -> np.ndarray | None:
@@ -31,4 +32,4 @@ def step_mask(x: Tensor, given: Any) -> np.ndarray | None:
         raise ZeroPointError(
             f"The mask must have shape {x.shape[:2]}, for (batch, time), not {np.shape(given)}."
         )
-    return np.asarray(given).astype(bool)
+    return np.asarray(to_host(given)).astype(bool)

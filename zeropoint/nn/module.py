@@ -13,6 +13,7 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.functional.random import generator
+from zeropoint.kernels.arrays import beside, to_host
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn import initializers
 from zeropoint.nn.calls import Remembered
@@ -122,7 +123,7 @@ class Module(Remembered):
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of every parameter's values, by name."""
-        return {name: np.array(dequantize(p.data)) for name, p in self.named_parameters()}
+        return {name: np.array(to_host(dequantize(p.data))) for name, p in self.named_parameters()}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         """Copy in a value for every parameter. If any doesn't fit, nothing changes."""
@@ -134,7 +135,7 @@ class Module(Remembered):
         )
         for name, parameter in parameters.items():
             dtype = parameter.dtype if parameter.dtype.kind == "f" else np.float32
-            parameter.data = np.array(state[name], dtype, order="C")
+            parameter.data = beside(np.array(state[name], dtype, order="C"), parameter.data)
 
     @property
     def trainable(self) -> bool:

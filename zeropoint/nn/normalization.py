@@ -38,7 +38,9 @@ class LayerNormalization(_Normalization):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x, self.width)
-        weight = Tensor(np.ones(self.width, x.dtype)) if self.weight is None else self.weight
+        weight: Tensor | None = self.weight
+        if weight is None:
+            weight = Tensor(np.ones(self.width, x.dtype, like=x.data))
         return F.layer_norm(x, weight, self.bias, self.epsilon)
 
 
@@ -128,7 +130,7 @@ class LocalResponseNormalization(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._checked(x)
-        channels = np.arange(x.shape[-1])
+        channels = np.arange(x.shape[-1], like=x.data)
         is_near = np.abs(channels - channels[:, None]) <= self.depth_radius
         energy = F.linear(x * x, Tensor(is_near.astype(x.dtype)))
         return x * (self.bias + self.alpha * energy) ** -self.beta

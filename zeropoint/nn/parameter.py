@@ -10,6 +10,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import beside, on_device
 from zeropoint.kernels.formats import quantize
 
 deferring: ContextVar[bool] = ContextVar("deferring", default=False)
@@ -63,6 +64,12 @@ class Parameter(Tensor):
         dtype = dtype if self._quantizable else np.dtype(np.float32)
         held: Any = quantize(values, dtype, self._sensitive)
         self.data = held
+
+
+def place_beside(parameters: Sequence[Parameter], weight: Parameter) -> None:
+    """Move a new layer's `parameters` to the device that `weight` is on, if any."""
+    for parameter in parameters if on_device(weight.data) else ():
+        parameter.data = beside(parameter.data, weight.data)
 
 
 _allowance: ContextVar[tuple[float, str]] = ContextVar("allowance", default=(math.inf, ""))

@@ -132,7 +132,7 @@ class _Recurrent(Layer):
         """The parts of the first state, side by side."""
         count, shape = self._cell.states, (len(x), self.units)
         if given is None:
-            return Tensor(np.zeros((len(x), count * self.units), self.weight.dtype))
+            return Tensor(np.zeros((len(x), count * self.units), self.weight.dtype, like=x.data))
         is_list = isinstance(given, list | tuple) and all(np.ndim(part) == 2 for part in given)
         parts = [as_tensor(part) for part in (given if is_list else [given])]
         if (shapes := [part.shape for part in parts]) != [shape] * count:

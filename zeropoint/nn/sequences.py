@@ -7,6 +7,7 @@ from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.functional.random import check_rate
+from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import initializers
 from zeropoint.nn.initializers import Initializer, Shape
 from zeropoint.nn.layers import SEQUENCE_AXES, Dense, Dropout, Function, Layer
@@ -84,7 +85,7 @@ class MultiHeadAttention(Layer):
         query = self._checked(query, self.width)
         value = query if value is None else self._checked(value)
         key = value if key is None else self._checked(key)
-        mask = None if attention_mask is None else np.asarray(attention_mask, bool)
+        mask = None if attention_mask is None else np.asarray(to_host(attention_mask), bool)
         if mask is not None and mask.ndim == 2:
             mask = mask[:, None]
         for x, across in (query, 2), (value, 1), (key, 1):

@@ -16,6 +16,7 @@ from zeropoint.autograd import Tensor, no_grad
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.functional.random import scope, seeded
+from zeropoint.kernels.arrays import asarray
 from zeropoint.nn.calls import Call, Remembered
 from zeropoint.nn.keywords import keras_keywords
 from zeropoint.nn.module import Module, in_mode, takes_training
@@ -99,7 +100,7 @@ class Input(Symbol):
             values = as_texts(values, called)
             values = values[:, None] if values.ndim == 1 and self.shape == (None, 1) else values
         elif not isinstance(values, Tensor):
-            if (values := np.asarray(values)).dtype.kind in TEXT_KINDS and holds_text(values):
+            if (values := asarray(values)).dtype.kind in TEXT_KINDS and holds_text(values):
                 raise ShapeError(f'{called} takes numbers. For texts, give it dtype="string".')
             values = self._cast(values)
         if not fits(values.shape, self.shape):

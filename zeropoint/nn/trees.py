@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from zeropoint.autograd import Tensor
+from zeropoint.kernels.arrays import is_ndarray
 
 
 def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -33,4 +32,4 @@ def leaves(tree: Any) -> list[Any]:
 
 def is_array(value: Any) -> bool:
     """Whether `value` is an array or a Tensor."""
-    return isinstance(value, np.ndarray | Tensor)
+    return isinstance(value, Tensor) or is_ndarray(value)

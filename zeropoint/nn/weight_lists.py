@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import to_host
 from zeropoint.nn.module import Module, _members
 from zeropoint.nn.parameter import Parameter
 
@@ -22,7 +23,8 @@ class WeightLists(Module):
 
     def get_weights(self) -> list[np.ndarray]:
         """A copy of each weight, frozen or not, as the same layer of Keras would give it."""
-        return [np.array(array, order="C") for array in _listed(self, np.asarray, set())]
+        arrays = _listed(self, lambda weight: np.asarray(to_host(weight.data)), set())
+        return [np.array(array, order="C") for array in arrays]
 
     def set_weights(self, weights: Sequence[ArrayLike]) -> None:
         """Take a list like that of `get_weights`. If any of it doesn't fit, nothing changes."""

@@ -22,7 +22,7 @@ class SGD(Optimizer):
         self.momentum = checks.number("momentum", momentum)
 
     def new_state(self, values: np.ndarray) -> State:
-        return {"v": np.zeros(values.shape, values.dtype)} if self.momentum else {}
+        return {"v": np.zeros_like(values, order="C")} if self.momentum else {}
 
     @elementwise
     def apply(self, values: np.ndarray, gradient: np.ndarray, state: State, lr: float) -> None:
@@ -55,7 +55,7 @@ class AdamW(Optimizer):
         self.decay_vectors = decay_vectors
 
     def new_state(self, values: np.ndarray) -> State:
-        return {name: np.zeros(values.shape, values.dtype) for name in ("m", "v")}
+        return {name: np.zeros_like(values, order="C") for name in ("m", "v")}
 
     @elementwise
     def apply(self, values: np.ndarray, gradient: np.ndarray, state: State, lr: float) -> None:
@@ -228,7 +228,8 @@ class FTRL(Optimizer):
         z += gradient - (np.sqrt(n) - before) / lr * values
         pull = np.sign(z) * np.maximum(np.abs(z) - self.l1, 0)
         # A weight that has never had a gradient stays as it is.
-        np.divide(-pull, (self.beta + np.sqrt(n)) / lr + self.l2, out=values, where=n > 0)
+        divisor = np.where(n > 0, (self.beta + np.sqrt(n)) / lr + self.l2, 1)
+        np.copyto(values, -pull / divisor, where=n > 0)
 
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -8,6 +8,7 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import asarray, beside
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.module import check_shapes
 from zeropoint.optim.optimizer import Configurable, State
@@ -52,7 +53,7 @@ class ModelAverager(Configurable):
     def _averages(self) -> dict[int, np.ndarray]:
         """The average of each trained parameter, by its index. Empty before any update."""
         tracked = self._copies if self.count else {}
-        return {index: np.asarray(x[: self.count].mean(axis=0)) for index, x in tracked.items()}
+        return {index: asarray(x[: self.count].mean(axis=0)) for index, x in tracked.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -88,7 +89,9 @@ class ModelAverager(Configurable):
         """The inverse of `_arrays`."""
         self._check_arrays(arrays, labels)
         keys = {index: _key(index, labels) for index in range(len(self.params))}
-        self._copies = {index: arrays[key] for index, key in keys.items() if key in arrays}
+        self._copies = {
+            i: beside(arrays[key], self.params[i].data) for i, key in keys.items() if key in arrays
+        }
         self.count = int(arrays[PREFIX])
 
     def _tracked(self) -> dict[int, np.ndarray]:

@@ -15,6 +15,7 @@ from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
+from zeropoint.kernels.arrays import asarray, beside, to_host
 from zeropoint.kernels.formats import dequantize
 from zeropoint.nn.keywords import keywords_of, translated
 from zeropoint.nn.module import check_shapes
@@ -189,14 +190,14 @@ class Optimizer(Configurable, ABC):
             if parameter.grad is not None:
                 parameter.data, rows = dequantize(parameter.data), self._share.rows(index)
                 values = parameter.data[rows]
-                gradient = np.asarray(parameter.grad, values.dtype)[rows]
+                gradient = asarray(parameter.grad, values.dtype)[rows]
                 if index not in self.states:
                     self.states[index] = self.new_state(values)
                 self.apply(values, gradient, self.states[index], rate)
 
     def state_dict(self) -> State:
         """Copies of `t`, `lr`, and the arrays of each parameter, such as `m.0` for the first."""
-        return {key: array.copy() for key, array in self._arrays().items()}
+        return {key: to_host(array).copy() for key, array in self._arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a `state_dict`. If any of it doesn't fit, nothing changes."""
@@ -239,7 +240,8 @@ class Optimizer(Configurable, ABC):
         self.t, self.lr, self.states = int(arrays["t"]), float(arrays["lr"]), {}
         self._share = WHOLE
         for key, (index, name, _, dtype) in expected.items():
-            self.states.setdefault(index, {})[name] = np.asarray(arrays[key], dtype, order="C")
+            values = beside(np.asarray(arrays[key], dtype, order="C"), self.params[index].data)
+            self.states.setdefault(index, {})[name] = values
 
 
 def is_optimizer_name(name: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
+from zeropoint.kernels.arrays import asarray, to_host
 from zeropoint.kernels.formats import dequantize
 from zeropoint.kernels.numpy.updates import sum_of_squares
 from zeropoint.nn import regularizers
@@ -77,7 +78,7 @@ class Regularizer(Configurable, ABC):
         for parameter in params:
             if parameter.grad is not None:
                 penalty = self.rate * self._gradient(dequantize(parameter.data))
-                parameter.grad = np.asarray(parameter.grad + penalty)
+                parameter.grad = asarray(parameter.grad + penalty)
 
 
 class L1(Regularizer):
@@ -153,7 +154,7 @@ class Updater(Configurable):
 
     def state_dict(self) -> State:
         """Copies of the state of every part."""
-        return {key: array.copy() for key, array in self._arrays().items()}
+        return {key: to_host(array).copy() for key, array in self._arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a `state_dict`."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from zeropoint.autograd import Tensor, no_grad, record
 from zeropoint.distributed.data_parallel import DataParallel
+from zeropoint.kernels.arrays import asarray
 from zeropoint.training.workers import LossOutput, Objective, Workers
 
 
@@ -64,7 +65,7 @@ def by_micro_batch(
             assert features.grad is not None
             return (gradient * features.grad[starts[place] : starts[place + 1]],)
 
-        loss = record(np.asarray(whole.loss.data * fraction), (own,), backward)
+        loss = record(asarray(whole.loss.data * fraction), (own,), backward)
         metrics = {name: total * fraction for name, total in whole.metrics.items()}
         return LossOutput(loss, whole.weight * fraction, metrics, round(whole.count * fraction))
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.arrays import beside, vecdot
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.float16 import stored_like, widened
 from zeropoint.kernels.replay import recordable
@@ -53,7 +54,7 @@ def attention_backward(
     queries, keys, values = unpack(qkv, kv_heads, scale)
     gradient = group(gradient.reshape(batch, time, -1, head_dim), kv_heads)
     grad_queries = np.empty_like(queries)
-    grad_keys, grad_values = np.zeros((2, *keys.shape), qkv.dtype)
+    grad_keys, grad_values = np.zeros((2, *keys.shape), qkv.dtype, like=qkv)
     for rows, seen, weights, kept in _blocks(queries, keys, time, window, dropout, seed):
         grad_scores = gradient[rows] @ values[seen].mT
         if kept is not None:
@@ -64,7 +65,7 @@ def attention_backward(
         grad_keys[seen] += grad_scores.mT @ queries[rows]
     grad_queries *= scale
     parts = ungroup(grad_queries, time), grad_keys.swapaxes(1, 2), grad_values.swapaxes(1, 2)
-    return np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype))
+    return np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype, like=qkv))
 
 
 @recordable(lambda qkv, keys, *_: mixed_shape(qkv, keys.shape[1]))
@@ -83,7 +84,7 @@ def cached_attention(
     `keys` and `values` are (batch, kv_heads, capacity, head_dim). Padding gets zeros. If qkv has
     one row and the cache several, it is packed: the first row's tokens, then the second's, and on.
     """
-    result, offset = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype), 0
+    result, offset = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype, like=qkv), 0
     for row, (first, new) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
         own = np.s_[row, :new] if len(qkv) == len(keys) else np.s_[0, offset : offset + new]
         offset += new
@@ -111,7 +112,7 @@ def _one_token(
     keys[:, -1], values[:, -1] = added[:kv_heads], added[kv_heads:]
     weights = qkv[: -2 * kv_heads].reshape(kv_heads, -1, head_dim) @ widened(keys).mT
     weights *= scale
-    weights -= np.maximum.reduce(weights, -1, keepdims=True)
+    weights -= weights.max(-1, keepdims=True)
     np.exp(weights, out=weights)
     weights /= np.add.reduce(weights, -1, keepdims=True)
     np.matmul(weights, widened(values), out=out.reshape(kv_heads, -1, head_dim))
@@ -123,7 +124,7 @@ def causal_softmax_in_place(scores: np.ndarray, group_size: int) -> None:
     queries = scores.shape[-2] // group_size
     if queries > 1:
         is_later = np.arange(queries) > np.arange(queries).repeat(group_size)[:, None]
-        np.copyto(scores[..., -queries:], -np.inf, where=is_later)
+        np.copyto(scores[..., -queries:], -np.inf, where=beside(is_later, scores))
     scores -= scores.max(axis=-1, keepdims=True)
     np.exp(scores, out=scores)
     scores /= scores.sum(axis=-1, keepdims=True)
@@ -132,7 +133,7 @@ def causal_softmax_in_place(scores: np.ndarray, group_size: int) -> None:
 @dispatched
 def softmax_backward_in_place(gradient: np.ndarray, weights: np.ndarray) -> None:
     """Turn the contiguous gradient of a softmax's result `weights` into that of its input."""
-    gradient -= np.vecdot(gradient, weights)[..., None]
+    gradient -= vecdot(gradient, weights)[..., None]
     gradient *= weights
 
 
@@ -184,10 +185,10 @@ def _blocks(
         if (edge := earlier + last - window - oldest) > 0:  # keys that some of the block can't see
             positions = earlier + np.arange(first, last).repeat(group_size)[:, None]
             is_too_old = positions - np.arange(oldest, oldest + edge) >= window
-            np.copyto(weights[..., :edge], -np.inf, where=is_too_old)
+            np.copyto(weights[..., :edge], -np.inf, where=beside(is_too_old, weights))
         causal_softmax_in_place(weights, group_size)
         kept = None
         if dropout:
             draws = np.random.default_rng([seed, first]).random(weights.shape, np.float32)
-            kept = (draws >= dropout) / weights.dtype.type(1 - dropout)
+            kept = beside(draws >= dropout, weights) / weights.dtype.type(1 - dropout)
         yield _Block(rows, seen, weights, kept)

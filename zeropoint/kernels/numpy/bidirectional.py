@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.arrays import beside
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.attention import softmax_backward_in_place
 
@@ -58,7 +59,7 @@ def bidirectional_attention_backward(
         softmax_backward_in_place(grad_scores, weights)
         if grad_bias is not None:
             for total, terms in zip(grad_bias, grad_scores.sum(axis=0), strict=True):
-                total += np.bincount(columns.ravel(), terms.ravel(), len(total))
+                total += np.bincount(beside(columns.ravel(), terms), terms.ravel(), len(total))
         grad_scores *= head_dim**-0.5
         np.matmul(grad_scores, keys[seen], out=grad_queries[rows])
         grad_keys[seen] += grad_scores.mT @ queries[rows]
@@ -70,7 +71,7 @@ def with_padding(packed: np.ndarray, mask: np.ndarray) -> np.ndarray:
     shape = (*mask.shape, *packed.shape[1:])
     if len(packed) == mask.size:
         return packed.reshape(shape)
-    result = np.zeros(shape, packed.dtype)
+    result = np.zeros(shape, packed.dtype, like=packed)
     result[mask] = packed
     return result
 
@@ -106,12 +107,13 @@ def _blocks(
         weights *= queries.shape[3] ** -0.5
         if bias is not None:
             weights += bias[:, offsets + time - 1]
-        np.copyto(weights, lowest, where=~mask[:, None, None, near] | (abs(offsets) > window))
+        is_hidden = ~mask[:, None, None, near] | (abs(offsets) > window)
+        np.copyto(weights, lowest, where=beside(is_hidden, weights))
         weights -= weights.max(axis=-1, keepdims=True)
         np.exp(weights, out=weights)
         weights /= weights.sum(axis=-1, keepdims=True)
         kept = None
         if dropout:
             draws = np.random.default_rng([seed, first]).random(weights.shape, np.float32)
-            kept = (draws >= dropout) / weights.dtype.type(1 - dropout)
+            kept = beside(draws >= dropout, weights) / weights.dtype.type(1 - dropout)
         yield _Block(rows, seen, offsets + time - 1, weights, kept)

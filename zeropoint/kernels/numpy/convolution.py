@@ -16,7 +16,7 @@ def causal_conv(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, past: np.ndarray, count: np.ndarray
 ) -> np.ndarray:
     """`past` has the taps - 1 inputs before x, and moves on by each row's `count`."""
-    time, taps = x.shape[1], np.ascontiguousarray(weight[:, 0].T)
+    time, taps = x.shape[1], weight[:, 0].T.copy()
     inputs = np.concatenate([past, x], axis=1)
     result = x * taps[-1]
     for index, tap in enumerate(taps[:-1]):
@@ -31,7 +31,7 @@ def causal_conv_backward(
     gradient: np.ndarray, x: np.ndarray, weight: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of x and of the weight, for sequences with nothing before them."""
-    time, taps = x.shape[1], np.ascontiguousarray(weight[:, 0].T)
+    time, taps = x.shape[1], weight[:, 0].T.copy()
     grad_x, grad_weight = np.zeros_like(x), np.zeros_like(weight)
     for lag in range(min(len(taps), time)):
         later = gradient[:, lag:]

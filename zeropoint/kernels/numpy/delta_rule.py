@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.arrays import beside, vecdot
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.activations import sigmoid
 from zeropoint.kernels.replay import recordable
@@ -56,13 +57,13 @@ def delta_rule(
     tokens = _tokens(qkv, gates, log_rate, bias, state.shape)
     is_real = (np.arange(qkv.shape[1]) < count[:, None])[:, None, :, None]
     if not is_real.all():
-        tokens = _Tokens(*(np.where(is_real, x, 0) for x in tokens))
+        tokens = _Tokens(*(np.where(beside(is_real, x), x, 0) for x in tokens))
     if qkv.shape[1] == 1:
         q, k, v, beta, log_decay = tokens
         state *= np.exp(log_decay)
         state += k.mT * (beta * (v - k @ state))
         return (q @ state).swapaxes(1, 2)
-    result = np.empty(output_shape(qkv, state), qkv.dtype)
+    result = np.empty(output_shape(qkv, state), qkv.dtype, like=qkv)
     for part in _chunks(qkv):
         chunk = _Chunk(tokens, part, state)
         result[:, part] = chunk.outputs().swapaxes(1, 2)
@@ -80,12 +81,12 @@ def delta_rule_backward(
 ) -> tuple[np.ndarray, ...]:
     """The gradients of the four arrays, for sequences that start from an S of zeros."""
     batch, time, heads, value_dim = gradient.shape
-    state = np.zeros((batch, heads, key_dim, value_dim), qkv.dtype)
+    state = np.zeros((batch, heads, key_dim, value_dim), qkv.dtype, like=qkv)
     tokens, chunks, grad_state = _tokens(qkv, gates, log_rate, bias, state.shape), [], state
     for part in _chunks(qkv):
         chunks.append((part, chunk := _Chunk(tokens, part, state)))
         state = chunk.next_state()
-    grads = _Tokens(*(np.empty(x.shape, x.dtype) for x in tokens))
+    grads = _Tokens(*(np.empty(x.shape, x.dtype, like=x) for x in tokens))
     for part, chunk in reversed(chunks):
         shares, grad_state = chunk.backward(gradient[:, part].swapaxes(1, 2), grad_state)
         for grad, share in zip(grads, shares, strict=True):
@@ -95,7 +96,7 @@ def delta_rule_backward(
     unit, length = _unit_queries_and_keys(qkv, state.shape)
     grad_unit = np.concatenate([grad_q * key_dim**-0.5, grad_k], axis=2)
     grad_unit = grad_unit.reshape(*unit.shape[:3], -1, key_dim).sum(axis=3)
-    grad_qk = (grad_unit - unit * np.vecdot(grad_unit, unit)[..., None]) / length
+    grad_qk = (grad_unit - unit * vecdot(grad_unit, unit)[..., None]) / length
     beta, log_decay = (x.swapaxes(1, 2) for x in tokens[3:])
     grad_b = (grad_beta * beta * (1 - beta))[..., 0]
     grad_a = -grad_log[..., 0] * np.exp(log_rate) * sigmoid(gates[..., heads:] + bias)
@@ -117,7 +118,7 @@ def _unit_queries_and_keys(
     """Both as (batch, time, 2 * key heads, key_dim), and the lengths that they had."""
     _, heads, key_dim, value_dim = state_shape
     both = qkv[..., : -heads * value_dim].reshape(*qkv.shape[:2], -1, key_dim)
-    length = np.sqrt(np.vecdot(both, both) + EPS)[..., None]
+    length = np.sqrt(vecdot(both, both) + EPS)[..., None]
     return both / length, length
 
 
@@ -170,7 +171,7 @@ class _Chunk:
         solved = self.inverse.mT @ (self.scores.mT @ gradient + (k * to_end) @ grad_next)
         grad_v, grad_scores = beta * solved, gradient @ writes.mT
         grad_system = -np.tril(solved @ writes.mT, -1)
-        grad_beta = np.vecdot(solved, self.errors) + np.vecdot(grad_system, self.overlaps)
+        grad_beta = vecdot(solved, self.errors) + vecdot(grad_system, self.overlaps)
 
         # q and k meet the first S, k meets the next one, and both meet the chunk's other keys.
         q_first, k_first = from_start * (gradient @ state.mT), -from_start * (grad_v @ state.mT)
@@ -184,8 +185,8 @@ class _Chunk:
         # A token's decay acts on each term that spans it.
         pairs = grad_scores * self.scores + grad_system * beta * self.overlaps
         ending = pairs.sum(axis=-1) - pairs.sum(axis=-2)
-        ending += np.vecdot(q_first, q) + np.vecdot(k_first, k) - (starting := np.vecdot(k_next, k))
-        ending[..., -1] += starting.sum(axis=-1) + np.vecdot(carried, state).sum(axis=-1)
+        ending += vecdot(q_first, q) + vecdot(k_first, k) - (starting := vecdot(k_next, k))
+        ending[..., -1] += starting.sum(axis=-1) + vecdot(carried, state).sum(axis=-1)
         grad_log = ending[..., ::-1].cumsum(axis=-1)[..., ::-1]
         return _Tokens(
             grad_q, grad_k, grad_v, grad_beta[..., None], grad_log[..., None]
@@ -199,8 +200,9 @@ def _decay(log: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _inverse_of_one_plus(lower: np.ndarray) -> np.ndarray:
     """(I + lower)^-1 for strictly lower triangles. Each round doubles the solved blocks."""
     size = lower.shape[-1]
-    parted = np.arange(size)[:, None] ^ np.arange(size)  # Its top bit is the round that joins two.
-    inverse = np.eye(size, dtype=lower.dtype) - lower * (parted == 1)
+    places = np.arange(size, like=lower)
+    parted = places[:, None] ^ places  # Its top bit is the round that joins two.
+    inverse = np.eye(size, dtype=lower.dtype, like=lower) - lower * (parted == 1)
     for bit in range(1, (size - 1).bit_length()):
         inverse -= inverse @ (lower * (parted >> bit == 1)) @ inverse
     return inverse

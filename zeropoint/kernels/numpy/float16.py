@@ -25,7 +25,7 @@ def widened(stored: np.ndarray) -> np.ndarray:
     """A float32 copy of a float16 array. Any other is returned as it is."""
     if stored.dtype != FLOAT16:
         return stored
-    widen_into(result := np.empty(stored.shape, np.float32), stored)
+    widen_into(result := np.empty(stored.shape, np.float32, like=stored), stored)
     return result
 
 

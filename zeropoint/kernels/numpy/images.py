@@ -19,7 +19,7 @@ def convolve(
     """Each patch times a weight of shape (window height, window width, channels, filters)."""
     window, matrix = weight.shape[:2], weight.reshape(-1, weight.shape[-1])
     places = window_counts(x.shape, window, strides)
-    result = np.empty((len(x), *places, weight.shape[-1]), x.dtype)
+    result = np.empty((len(x), *places, weight.shape[-1]), x.dtype, like=x)
     # Adding whole images is faster than adding one short row of filters at a time.
     offset = None if bias is None else np.tile(bias, (*places, 1))
     for images in _tiles(result.shape, len(matrix)):
@@ -35,13 +35,13 @@ def convolve_backward(
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     """The gradients of x, the weight and the bias. Patches are made again, not stored."""
     window, matrix = weight.shape[:2], weight.reshape(-1, weight.shape[-1])
-    grad_x = np.zeros(x.shape, gradient.dtype) if needs_x else None
-    grad_matrix = np.zeros(matrix.shape, gradient.dtype)
-    grad_bias = np.zeros(matrix.shape[1], gradient.dtype)
+    grad_x = np.zeros(x.shape, gradient.dtype, like=gradient) if needs_x else None
+    grad_matrix = np.zeros(matrix.shape, gradient.dtype, like=gradient)
+    grad_bias = np.zeros(matrix.shape[1], gradient.dtype, like=gradient)
     for images in _tiles(gradient.shape, len(matrix)):
         upstream = gradient[images].reshape(-1, matrix.shape[1])
         grad_matrix += patches(x[images], window, strides).T @ upstream
-        grad_bias += np.ones(len(upstream), gradient.dtype) @ upstream
+        grad_bias += np.ones(len(upstream), gradient.dtype, like=gradient) @ upstream
         if grad_x is not None:
             add_transposed(grad_x[images], gradient[images], weight, strides)
     return grad_x, grad_matrix.reshape(weight.shape), grad_bias
@@ -84,7 +84,7 @@ def max_pool_backward(
     gradient: np.ndarray, x: np.ndarray, largest: np.ndarray, window: Pair, strides: Pair
 ) -> np.ndarray:
     """Each window's gradient goes to the first element that equals its `largest`."""
-    result, unspent = np.zeros(x.shape, gradient.dtype), gradient.copy()
+    result, unspent = np.zeros(x.shape, gradient.dtype, like=gradient), gradient.copy()
     views = zip(shifted(x, window, strides), shifted(result, window, strides), strict=True)
     for view, grad_view in views:
         share = unspent * (view == largest)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -27,8 +28,8 @@ def linear(
     rows = x.reshape(-1, x.shape[-1])
     if isinstance(weight, QuantizedMatrix):
         rows = round_to_int8(rows)
-    if isinstance(weight, np.ndarray) and weight.dtype.kind == "f":
-        result = rows @ weight.T
+    if weight.dtype.kind == "f":
+        result = rows @ cast(np.ndarray, weight).T
     else:
         result = np.empty((len(rows), len(weight)), x.dtype)
         for columns, tile in _dequantized_tiles(weight, x.dtype):
@@ -49,8 +50,8 @@ def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
     Each row is taken as int8 with one scale, which moves over to the gradient before that is
     rounded. For the dtype int8, those are the weight's own codes.
     """
-    if isinstance(weight, np.ndarray) and weight.dtype.kind == "f":
-        return gradient @ weight
+    if weight.dtype.kind == "f":
+        return gradient @ cast(np.ndarray, weight)
     tiles = _dequantized_tiles(weight, gradient.dtype)
     if isinstance(weight, QuantizedMatrix):
         gradient, inverses = round_to_int8(gradient * weight.row_scales), 1 / weight.row_scales

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from zeropoint.kernels.arrays import vecdot
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.replay import recordable
 
@@ -32,7 +33,7 @@ def normalize_backward(
     unit, std = _standardize(x, eps, centre)
     grad_weight = (gradient * unit).reshape(-1, len(weight)).sum(axis=0)
     grad_x = gradient * weight
-    grad_x -= unit * (np.vecdot(grad_x, unit)[..., None] / len(weight))
+    grad_x -= unit * (vecdot(grad_x, unit)[..., None] / len(weight))
     if centre:
         grad_x -= grad_x.mean(axis=-1, keepdims=True)
     grad_x /= std
@@ -42,5 +43,5 @@ def normalize_backward(
 def _standardize(x: np.ndarray, eps: float, centre: bool) -> tuple[np.ndarray, np.ndarray]:
     if centre:
         x = x - x.mean(axis=-1, keepdims=True)
-    std = np.sqrt(np.vecdot(x, x) / x.shape[-1] + eps)[..., None]
+    std = np.sqrt(vecdot(x, x) / x.shape[-1] + eps)[..., None]
     return x / std, std

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.arrays import vecdot
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.attention import (
     causal_softmax_in_place,
@@ -121,8 +122,9 @@ def slot_attention_backward(
     queries, tokens = _tokens(qkv, gates, 0, block)
     group_size = queries.shape[2] // time
     gradient = group(gradient.reshape(batch, time, -1, head_dim), len(metric))
-    grad_queries, grad_terms = np.empty_like(queries), np.zeros((3, len(metric)), qkv.dtype)
-    grad_tokens = Entries(*(np.zeros(array.shape, qkv.dtype) for array in tokens))
+    grad_queries = np.empty_like(queries)
+    grad_terms = np.zeros((3, len(metric)), qkv.dtype, like=qkv)
+    grad_tokens = Entries(*(np.zeros(array.shape, qkv.dtype, like=qkv) for array in tokens))
     for (heads, own), steps in zip(layout.runs(len(metric)), trace, strict=True):
         grad_pool = grad_tokens.heads(heads).part(0, 0)
         for index, (seen, destination) in reversed(list(enumerate(steps))):
@@ -147,7 +149,7 @@ def slot_attention_backward(
     grad_log_mass = (grad_tokens.stats[..., MASS] * tokens.stats[..., MASS]).swapaxes(1, 2)
     grad_gates = grad_log_mass * (1 - np.tanh(gates / GATE_BOUND) ** 2)
     return (
-        np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype)),
+        np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype, like=qkv)),
         grad_gates,
         *grad_terms,
     )
@@ -189,7 +191,7 @@ def cached_slot_attention(
     count: np.ndarray,
 ) -> np.ndarray:
     """Give `memory` each row's first `count` tokens, which follow `start` others, and read it."""
-    result, block = np.zeros(mixed_shape(qkv, len(metric)), qkv.dtype), layout.block_size
+    result, block = np.zeros(mixed_shape(qkv, len(metric)), qkv.dtype, like=qkv), layout.block_size
     for row in np.flatnonzero(count).tolist():
         before, new = int(start[row]), int(count[row])
         real = np.s_[row : row + 1, :new]
@@ -222,10 +224,10 @@ def _tokens(
 ) -> tuple[np.ndarray, Entries]:
     """Grouped queries, and an entry for each token. `gates` is (batch, time, kv_heads)."""
     queries, keys, values = unpack(qkv, gates.shape[-1], qkv.shape[-1] ** -0.5)
-    stats = np.zeros((*keys.shape[:3], 4), qkv.dtype)
+    stats = np.zeros((*keys.shape[:3], 4), qkv.dtype, like=qkv)
     stats[..., MASS] = np.exp(GATE_BOUND * np.tanh(gates / GATE_BOUND)).swapaxes(1, 2)
     stats[..., COUNT] = 1
-    stats[..., AGE] = block - (position + np.arange(qkv.shape[1])) % block
+    stats[..., AGE] = block - (position + np.arange(qkv.shape[1], like=qkv)) % block
     return queries, Entries(keys, values, stats)
 
 
@@ -252,17 +254,15 @@ def _read_backward(
     grad_scores = np.matmul(gradient, seen.values.mT, order="C")
     softmax_backward_in_place(grad_scores, weights)
     grad_keys = grad_scores.mT @ queries
-    grad_bias, grad_scale = grad_scores.sum(axis=2), np.vecdot(grad_keys, seen.keys)
+    grad_bias, grad_scale = grad_scores.sum(axis=2), vecdot(grad_keys, seen.keys)
     grad_keys *= scale
-    grad_stats = np.zeros(seen.stats.shape, gradient.dtype)
+    grad_stats = np.zeros(seen.stats.shape, gradient.dtype, like=gradient)
     grad_stats[..., SPREAD] = terms.spread_bias[:, None] * grad_bias
     grad_stats[..., SPREAD] += terms.spread_scale[:, None] * grad_scale
     spread, log_count = seen.stats[..., SPREAD], np.log(seen.stats[..., COUNT])
-    grad_terms = np.sum(
-        [grad_bias * log_count, grad_bias * spread, grad_scale * spread], axis=(1, 3)
-    )
+    grad_terms = np.stack([grad_bias * log_count, grad_bias * spread, grad_scale * spread])
     grad_seen = Entries(grad_keys, weights.mT @ gradient, grad_stats)
-    return grad_scores @ (seen.keys * scale), grad_seen, grad_terms
+    return grad_scores @ (seen.keys * scale), grad_seen, grad_terms.sum(axis=(1, 3))
 
 
 def _add(sums: Entries, terms: Entries) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.arrays import beside, vecdot
 from zeropoint.kernels.dispatch import dispatched
 from zeropoint.kernels.numpy.float16 import stored_like, widened
 from zeropoint.kernels.numpy.rope import rope
@@ -105,8 +106,8 @@ def write(pool: Entries, metric: np.ndarray, layout: Layout) -> tuple[Entries, n
     """
     _grow_older(pool, layout)
     sinks, slots = layout.num_sinks, layout.num_slots
-    destination = np.empty(pool.stats.shape[:3], np.int64)
-    destination[:] = np.arange(pool.size)
+    destination = np.empty(pool.stats.shape[:3], np.int64, like=pool.stats)
+    destination[:] = np.arange(pool.size, like=destination)
     if pool.size <= slots:
         return pool, destination
     free = pool.part(sinks, pool.size)
@@ -156,8 +157,8 @@ def route(
     size = keys.shape[2]
     points = np.concatenate([keys, values], axis=-1) * metric[:, None]
     points -= points.mean(axis=2, keepdims=True)
-    lightness = np.exp(SENIORITY * np.arange(size, dtype=keys.dtype)) / stats[..., MASS]
-    lengths = np.vecdot(points, points) * (1 - TOLERANCE)
+    lightness = np.exp(SENIORITY * np.arange(size, dtype=keys.dtype, like=keys)) / stats[..., MASS]
+    lengths = vecdot(points, points) * (1 - TOLERANCE)
     cost = (-2 * points) @ points.mT
     cost += lengths[..., None]
     cost += lengths[..., None, :]
@@ -166,7 +167,7 @@ def route(
 
     scores = np.where(lightness[..., None, :] < lightness[..., None], cost, np.inf).min(axis=-1)
     dropped = np.argsort(scores, kind="stable")[..., : size - slots]
-    survives = np.ones(scores.shape, bool)
+    survives = np.ones(scores.shape, bool, like=keys)
     np.put_along_axis(survives, dropped, False, axis=-1)
     destination = np.maximum(survives.cumsum(axis=-1) - 1, 0)
     hosts = np.where(survives[..., None, :], _gather(cost, dropped), np.inf).argmin(axis=-1)
@@ -183,13 +184,13 @@ def route_lightest(
     """
     size = keys.shape[2]
     # It repeats, so that even in the largest head it only breaks ties.
-    handicaps = np.exp(SENIORITY * (np.arange(size) % 1024)).astype(stats.dtype)
+    handicaps = np.exp(SENIORITY * (np.arange(size, like=keys) % 1024)).astype(stats.dtype)
     lightness = handicaps / stats[..., MASS]
     dropped = np.sort(np.argpartition(lightness, slots)[..., slots:])
-    survives = np.ones(lightness.shape, bool)
+    survives = np.ones(lightness.shape, bool, like=keys)
     np.put_along_axis(survives, dropped, False, axis=-1)
-    destination = np.empty(lightness.shape, np.int64)
-    destination[:] = np.arange(size)
+    destination = np.empty(lightness.shape, np.int64, like=keys)
+    destination[:] = np.arange(size, like=keys)
     destination[..., slots:][survives[..., slots:]] = dropped[dropped < slots]
     hosts = nearest_survivors(keys, values, metric, handicaps, dropped)
     np.put_along_axis(destination, dropped, _gather(destination, hosts), axis=-1)
@@ -211,7 +212,7 @@ def nearest_survivors(
     points = np.concatenate([keys, values], axis=-1)
     points -= _gather(points, dropped).mean(axis=2, keepdims=True)
     points *= metric[:, None]
-    lengths, own = np.vecdot(points, points) * (1 - TOLERANCE), _gather(points, dropped)
+    lengths, own = vecdot(points, points) * (1 - TOLERANCE), _gather(points, dropped)
     distances = (-2 * own) @ points.mT
     distances += lengths[..., None, :]
     distances += _gather(lengths, dropped)[..., None]
@@ -223,13 +224,13 @@ def nearest_survivors(
 
 def _merge_changed(pool: Entries, destination: np.ndarray, metric: np.ndarray, slots: int) -> None:
     """`merge` in place after `route_lightest`, which changes two slots an entry at the most."""
-    is_changed = destination != np.arange(pool.size)
+    is_changed = destination != np.arange(pool.size, like=destination)
     rows, heads, _ = moved = np.nonzero(is_changed)
     is_changed[rows, heads, destination[moved]] = True
     count = int(is_changed.sum(axis=-1).max())  # Heads with fewer take in slots that stay the same.
     members = np.sort(np.argsort(~is_changed, kind="stable")[..., :count])
     places, numbers = members[..., : count - (pool.size - slots)], np.empty_like(destination)
-    np.put_along_axis(numbers, members, np.arange(count), axis=-1)
+    np.put_along_axis(numbers, members, np.arange(count, like=numbers), axis=-1)
     among_members = _gather(numbers, _gather(destination, members))
     changed = Entries(*(_gather(array, members) for array in pool)).widened()
     merged = merge(*changed, among_members, metric, places.shape[-1])
@@ -247,15 +248,15 @@ def merge(
     slots: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The keys, values and stats of the slots. Masses and counts add up; the rest are means."""
-    members = (destination[..., None, :] == np.arange(slots)[:, None]).astype(keys.dtype)
+    members = (destination[..., None, :] == np.arange(slots, like=keys)[:, None]).astype(keys.dtype)
     merged = members @ stats
     shares = members * (stats[..., MASS] / _gather(merged[..., MASS], destination))[..., None, :]
     mean_keys = shares @ keys
     offsets = (keys - _gather(mean_keys, destination)) * metric[:, None, : keys.shape[-1]]
-    merged[..., SPREAD] = np.vecdot(
-        shares, (stats[..., SPREAD] + np.vecdot(offsets, offsets))[..., None, :]
+    merged[..., SPREAD] = vecdot(
+        shares, (stats[..., SPREAD] + vecdot(offsets, offsets))[..., None, :]
     )
-    merged[..., AGE] = np.vecdot(shares, stats[..., None, :, AGE])
+    merged[..., AGE] = vecdot(shares, stats[..., None, :, AGE])
     return mean_keys, shares @ values, merged
 
 
@@ -283,9 +284,9 @@ def merge_backward(
     pull = offsets * metric[:, None, : keys.shape[-1]] ** 2
     # More mass moves each of the slot's means towards the entry.
     grad_stats[..., MASS] += (
-        np.vecdot(grad_keys, offsets)
-        + np.vecdot(grad_values, values - mean_values)
-        + grad_spread * (stats[..., SPREAD] + np.vecdot(pull, offsets) - merged[..., SPREAD])
+        vecdot(grad_keys, offsets)
+        + vecdot(grad_values, values - mean_values)
+        + grad_spread * (stats[..., SPREAD] + vecdot(pull, offsets) - merged[..., SPREAD])
     ) / merged[..., MASS]
     grad_keys += 2 * grad_spread[..., None] * pull
     grad_stats[..., SPREAD] *= share[..., 0]
@@ -295,7 +296,7 @@ def merge_backward(
 def _grow_older(pool: Entries, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Make the pool one block older. Return which keys were turned, and the factors of mass."""
     block, sinks, stats = layout.block_size, layout.num_sinks, pool.stats
-    kept = np.ones(pool.size, stats.dtype)
+    kept = np.ones(pool.size, stats.dtype, like=stats)
     kept[sinks:] = math.exp(-layout.decay * block / layout.num_slots)
     if not layout.merges:
         kept[sinks : sinks + max(pool.size - layout.num_slots, 0)] = 0
@@ -314,7 +315,8 @@ def _turn(keys: np.ndarray, turns: np.ndarray, distance: int, layout: Layout) ->
     if not layout.keeps_positions:
         keys[..., : 2 * len(layout.frequencies)] = 0
     elif count := int(np.count_nonzero(turns)):
-        angles, moving = distance * layout.frequencies[None, None], widened(keys[turns])
+        angles = beside(distance * layout.frequencies[None, None], keys)
+        moving = widened(keys[turns])
         cos, sin = np.cos(angles).astype(moving.dtype), np.sin(angles).astype(moving.dtype)
         keys[turns] = stored_like(rope(moving[None, None], cos, sin, count)[0, 0], keys)
 

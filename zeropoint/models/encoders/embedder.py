@@ -13,6 +13,7 @@ from zeropoint.base.checks import option
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.functional.packed import row_starts, row_sums
+from zeropoint.kernels.arrays import to_host
 from zeropoint.text.tokenizer import Tokenizer
 
 # A token's share in its text's vector, before the shares are scaled, given which tokens count.
@@ -116,7 +117,7 @@ class Embedder:
 def _pool(mode: str, hidden: Tensor, mask: np.ndarray, counts: np.ndarray) -> Tensor:
     if mode == "max":
         starts = row_starts(mask)
-        texts = np.split(np.where(counts[mask][:, None], hidden.data, -np.inf), starts[1:])
+        texts = np.split(np.where(counts[mask][:, None], to_host(hidden.data), -np.inf), starts[1:])
         best = np.array([states.argmax(axis=0) for states in texts]) + starts[:, None]
         return hidden[best, np.arange(hidden.shape[1])]
     shares = _SHARES[mode](counts)

@@ -13,11 +13,13 @@ from zeropoint.base.settings import Settings
 from zeropoint.base.threads import using_threads
 from zeropoint.functional.checks import shape_error
 from zeropoint.functional.packed import unpack
+from zeropoint.kernels.arrays import asarray
 from zeropoint.models.decoder import as_batch
 from zeropoint.models.encoders.families import ENCODERS
 from zeropoint.models.encoders.heads import Tagger, WordHead
 from zeropoint.nn import Dropout, Module, seeded
 from zeropoint.nn.linear import Linear
+from zeropoint.nn.parameter import place_beside
 from zeropoint.text.batching import Tokens, padded
 
 # For the attribute that holds each head, how the name of transformers' class with that head ends.
@@ -121,7 +123,7 @@ class BertNetwork(Module):
     @property
     def _has_new_classifier(self) -> bool:
         """Whether there is a classifier that has had no training."""
-        return self.classifier is not None and not np.asarray(self.classifier.weight.data).any()
+        return self.classifier is not None and not asarray(self.classifier.weight.data).any()
 
     def _use_labels(self, keys: Mapping[str, Any], head: str | None = "classifier") -> None:
         """Replace the head with a new one, and the config's LABEL_KEYS with `keys`."""
@@ -150,6 +152,7 @@ class BertNetwork(Module):
             Linear(encoder.width, count, True, "zeros") if head == "classifier" else None
         )
         self.tagger = Tagger(encoder, count, transform) if head == "tagger" else None
+        place_beside(self.parameters(), encoder.words.weight)
         self.train(self.training)
 
     @property

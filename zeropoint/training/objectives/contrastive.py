@@ -16,6 +16,7 @@ from zeropoint.data import Data, Examples
 from zeropoint.data.examples import format_example
 from zeropoint.data.pairs import PairColumns, load_pairs, texts_of
 from zeropoint.functional.losses import IGNORED
+from zeropoint.kernels.arrays import to_host
 from zeropoint.models.encoders.embedder import Embedder, normalized
 from zeropoint.models.encoders.network import BertNetwork
 from zeropoint.text.batching import Fitter, Tokens
@@ -123,6 +124,6 @@ def _info_nce(examples: Examples, vectors: Tensor, rows: np.ndarray) -> LossOutp
 
     cosines = vectors[anchors] @ vectors[candidates].T
     logits = _SCALE * cosines + (_LEFT_OUT * is_false).astype(vectors.dtype)
-    right = float(np.count_nonzero(logits.data.argmax(axis=1) == targets))
+    right = float(np.count_nonzero(to_host(logits.data.argmax(axis=1)) == targets))
     loss = F.cross_entropy(logits, targets) * len(rows)
     return LossOutput(loss, len(rows), {"accuracy": right}, int(examples.lengths[rows].sum()))

@@ -17,6 +17,7 @@ from zeropoint.data.examples import format_example
 from zeropoint.data.labelled import load_labelled
 from zeropoint.functional.losses import IGNORED
 from zeropoint.functional.random import generator
+from zeropoint.kernels.arrays import beside, to_host
 from zeropoint.models.encoders.network import LABEL_KEYS, BertNetwork
 from zeropoint.nn import Parameter
 from zeropoint.text.batching import Tokens, padded
@@ -128,7 +129,7 @@ class Classification(EncoderObjective):
         chosen = [rng.permutation(np.flatnonzero(labels == label))[:count] for label in present]
         rows = np.concatenate(chosen)
         sample = [texts[row] for row in rows]
-        features = np.array(map_rows(network, lambda *read: pooler(*read).data, sample))
+        features = np.array(map_rows(network, lambda *read: to_host(pooler(*read).data), sample))
         means = np.array([features[labels[rows] == label].mean(axis=0) for label in present])
         centre = means.mean(axis=0)
         directions = means - centre
@@ -136,7 +137,8 @@ class Classification(EncoderObjective):
         weight = np.zeros(head.weight.shape, np.float32)
         spread = float(((features - centre) @ directions.T).std())
         weight[present] = directions * (_FIRST_SPREAD / max(spread, 1e-2))
-        head.weight.data, head.bias.data = weight, -weight @ centre
+        head.weight.data = beside(weight, head.weight.data)
+        head.bias.data = beside(-weight @ centre, head.bias.data)
 
     def scores(self, means: Mapping[str, float], examples: Examples) -> dict[str, float]:
         return {**means, "rows": len(examples)}
@@ -250,6 +252,6 @@ def _unzipped(examples: Examples, rows: np.ndarray) -> tuple[list[Tokens], np.nd
 
 
 def _cross_entropy(logits: Tensor, labels: np.ndarray, mask: np.ndarray) -> LossOutput:
-    right = float(np.count_nonzero(logits.data.argmax(axis=1) == labels))
+    right = float(np.count_nonzero(to_host(logits.data.argmax(axis=1)) == labels))
     loss = F.cross_entropy(logits, labels) * len(labels)
     return LossOutput(loss, len(labels), {"accuracy": right}, int(mask.sum()))

@@ -15,6 +15,7 @@ from zeropoint.data.examples import format_example
 from zeropoint.data.files import Dataset
 from zeropoint.data.preferences import holds_preferences, sequences
 from zeropoint.functional.losses import IGNORED, linear_log_probs
+from zeropoint.kernels.arrays import to_host
 from zeropoint.text.batching import padded
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.objectives.next_token import NextToken, text_scores
@@ -54,7 +55,7 @@ class Preferences(NextToken):
         return super().examples(data, config)
 
     def reference(self, examples: Examples, rows: np.ndarray) -> np.ndarray:
-        return self._log_probs(examples, rows).data
+        return to_host(self._log_probs(examples, rows).data)
 
     def loss(
         self, examples: Examples, rows: np.ndarray, reference: np.ndarray | None = None
