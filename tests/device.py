@@ -83,8 +83,8 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def _run(function, args, options):
-    if "initial" in options:
-        raise TypeError("A reduction on the device takes no `initial`.")
+    if lacking := options.keys() & {"device", "initial"}:  # `np.ones(like=x)` passes the first.
+        raise TypeError(f"No function on the device takes {lacking}.")
     return _wrapped(function(*_unwrapped(args), **{k: _unwrapped(x) for k, x in options.items()}))
 
 

@@ -15,6 +15,7 @@ from zeropoint import Model, Sequential, Tensor, ZeroPoint, ZeroPointError, nn, 
 from zeropoint import functional as F
 from zeropoint.kernels import dispatch
 from zeropoint.kernels.arrays import asarray, beside, on_device, to_host
+from zeropoint.kernels.formats import INT8, quantize
 from zeropoint.kernels.numpy import slots
 from zeropoint.kernels.numpy.activations import swiglu
 from zeropoint.models.architectures import model_types
@@ -79,6 +80,7 @@ def backward(result):
         lambda x: operator.setitem(HOST.copy(), 0, x[0]),
         lambda x: HOST[x > 0],
         lambda x: np.vecdot(x, x),
+        lambda x: np.ones(2, like=x),
         lambda x: np.asarray(Tensor(x)),
         lambda x: Tensor(x) + Tensor(HOST),
         lambda x: Tensor(HOST) * x,
@@ -109,6 +111,28 @@ def test_only_the_host_gets_compiled_kernels(monkeypatch):
     monkeypatch.setattr(dispatch, "compiled_version", lambda kernel: lambda x: "compiled")
     assert swiglu(HOST) == "compiled"
     same(swiglu(DeviceArray(HOST)), expected)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, x: model(x.get()),
+        lambda model, x: model.summary(),
+        lambda model, x: nn.Dense(2)(model(x)),
+        lambda model, x: nn.metrics.get("mae")(model(x), HOST),
+        lambda model, x: F.gelu(x.astype(np.float64), "none"),
+    ],
+)
+def test_what_needs_the_host_raises(use):
+    model, x = moved(Sequential([nn.Input((2,)), nn.Dense(2)])), DeviceArray(HOST)
+    assert on_device(model(x).data)
+    with pytest.raises(TypeError):
+        use(model, x)
+
+
+def test_rounding_needs_the_host():
+    with pytest.raises(TypeError):
+        quantize(DeviceArray(HOST), INT8)
 
 
 def test_a_graph_is_not_cut_unseen():

@@ -92,7 +92,7 @@ def average_pool2d(
     """The mean of each window. Padding doesn't count towards it."""
     x, (window, steps) = as_tensor(x), _pooling(size, strides)
     padded, inside = _pad(x.data, window, steps, padding, 0)
-    ones = np.ones((1, *x.shape[1:3], 1), x.dtype, like=padded)
+    ones = np.ones_like(padded, shape=(1, *x.shape[1:3], 1))
     mask, _ = _pad(ones, window, steps, padding, 0)
     counts, shape = sum(kernels.shifted(mask, window, steps)), padded.shape
 
@@ -153,6 +153,6 @@ def _pad(
         extra = max(extent - (x.shape[axis] % stride or stride), 0)
         shape[axis] += extra
         inside.append(slice(extra // 2, extra // 2 + x.shape[axis]))
-    padded = np.full(shape, value, x.dtype, like=x)
+    padded = np.full_like(x, value, order="C", shape=shape)
     padded[tuple(inside)] = x
     return padded, tuple(inside)

@@ -40,7 +40,7 @@ class LayerNormalization(_Normalization):
         x = self._checked(x, self.width)
         weight: Tensor | None = self.weight
         if weight is None:
-            weight = Tensor(np.ones(self.width, x.dtype, like=x.data))
+            weight = Tensor(np.ones_like(x.data, shape=self.width))
         return F.layer_norm(x, weight, self.bias, self.epsilon)
 
 

@@ -202,7 +202,7 @@ def _inverse_of_one_plus(lower: np.ndarray) -> np.ndarray:
     size = lower.shape[-1]
     places = np.arange(size, like=lower)
     parted = places[:, None] ^ places  # Its top bit is the round that joins two.
-    inverse = np.eye(size, dtype=lower.dtype, like=lower) - lower * (parted == 1)
+    inverse = (parted == 0).astype(lower.dtype) - lower * (parted == 1)
     for bit in range(1, (size - 1).bit_length()):
         inverse -= inverse @ (lower * (parted >> bit == 1)) @ inverse
     return inverse

@@ -41,7 +41,7 @@ def convolve_backward(
     for images in _tiles(gradient.shape, len(matrix)):
         upstream = gradient[images].reshape(-1, matrix.shape[1])
         grad_matrix += patches(x[images], window, strides).T @ upstream
-        grad_bias += np.ones(len(upstream), gradient.dtype, like=gradient) @ upstream
+        grad_bias += np.ones_like(upstream[:, 0]) @ upstream
         if grad_x is not None:
             add_transposed(grad_x[images], gradient[images], weight, strides)
     return grad_x, grad_matrix.reshape(weight.shape), grad_bias

@@ -167,7 +167,7 @@ def route(
 
     scores = np.where(lightness[..., None, :] < lightness[..., None], cost, np.inf).min(axis=-1)
     dropped = np.argsort(scores, kind="stable")[..., : size - slots]
-    survives = np.ones(scores.shape, bool, like=keys)
+    survives = np.ones_like(scores, bool)
     np.put_along_axis(survives, dropped, False, axis=-1)
     destination = np.maximum(survives.cumsum(axis=-1) - 1, 0)
     hosts = np.where(survives[..., None, :], _gather(cost, dropped), np.inf).argmin(axis=-1)
@@ -187,7 +187,7 @@ def route_lightest(
     handicaps = np.exp(SENIORITY * (np.arange(size, like=keys) % 1024)).astype(stats.dtype)
     lightness = handicaps / stats[..., MASS]
     dropped = np.sort(np.argpartition(lightness, slots)[..., slots:])
-    survives = np.ones(lightness.shape, bool, like=keys)
+    survives = np.ones_like(lightness, bool)
     np.put_along_axis(survives, dropped, False, axis=-1)
     destination = np.empty(lightness.shape, np.int64, like=keys)
     destination[:] = np.arange(size, like=keys)
@@ -296,7 +296,7 @@ def merge_backward(
 def _grow_older(pool: Entries, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Make the pool one block older. Return which keys were turned, and the factors of mass."""
     block, sinks, stats = layout.block_size, layout.num_sinks, pool.stats
-    kept = np.ones(pool.size, stats.dtype, like=stats)
+    kept = np.ones_like(stats, shape=pool.size)
     kept[sinks:] = math.exp(-layout.decay * block / layout.num_slots)
     if not layout.merges:
         kept[sinks : sinks + max(pool.size - layout.num_slots, 0)] = 0
