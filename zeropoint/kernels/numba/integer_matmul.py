@@ -25,7 +25,7 @@ from zeropoint.kernels.numba.simd import LANES, load, prefetch, splat, store
 
 _ROWS, _PANELS = DotProducts.tile
 _STREAMS = max(DotProducts.lanes // 4, 1)  # the panels of a tile with one row
-_AHEAD = 1024  # bytes between what such a tile reads and what it asks for
+_AHEAD = max(512 * _STREAMS, 1024)  # bytes between what such a tile reads and what it asks for
 _CHUNK = 256  # rows that are rounded at a time, and stay in the cache while the weight passes
 _LEAST_PART = 1 << 15  # Fewer products than this aren't worth another thread.
 

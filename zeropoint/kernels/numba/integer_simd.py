@@ -254,11 +254,13 @@ class _Tile:
 
     def _prefetch(self, block: Any) -> None:
         b, (distance, pace) = self.b, self.ahead
+        # One row reads a weight once. Saying so is faster on Zen 3, and slower on Zen 5.
+        is_reused = len(self.rows) > 1 or self.lanes == 16
         for panel, line in itertools.product(self.panels, range(self.bits)):
             lines = b.add(b.mul(block, _WORD(self.bits)), _WORD(line))
             start = b.add(self._at(panel, _WORD(0), self.bits * LINE), distance)
             address = self.codes.address(b.add(start, b.mul(lines, pace)), 0, I8)
-            emit_prefetch(b, address, is_reused=len(self.rows) > 1)
+            emit_prefetch(b, address, is_reused)
 
     def _at(self, row: Any, block: Any, size: int) -> Any:
         """Where a block starts, in an array with `size` elements for each."""
