@@ -236,11 +236,12 @@ def _title(card: Card, base_model: str | None) -> str:
     kind = _KINDS.get(card.usage) or _KINDS.get(card.pipeline_tag or "", "model")
     how = " by DPO" if float(card.training.get("beta") or 0) else ""
     how += f" on {' and '.join(datasets)}" if (datasets := _datasets(card)) else ""
-    made = (
-        f", tuned{how}"
-        if card.training and (base_model or card.adapter)
-        else how and f", trained{how}"
-    )
+    if "slots" in card.training:
+        made = f", converted to memory slots{how}"
+    elif card.training and (base_model or card.adapter):
+        made = f", tuned{how}"
+    else:
+        made = how and f", trained{how}"
     form = "LoRA adapter" if card.adapter else card.quantized
     return f"{_markdown_text(name)} {kind}{_escaped(made)}" + (f" ({form})" if form else "")
 

@@ -271,3 +271,8 @@ def test_the_reference_model_recalls_what_a_window_forgets():
     prompt = f"The door's number is 48213.\n\n{TEXT[:2000]}\n\nThe door's number is"
     assert "48213" in model.generate(prompt, max_new_tokens=7)
     assert "48213" not in conversion.equal_window(model).generate(prompt, max_new_tokens=7)
+
+
+def test_the_card_calls_it_a_conversion(run):
+    run("--out", "out")
+    assert "model, converted to memory slots\n" in Path("out/README.md").read_text()
