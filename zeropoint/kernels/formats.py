@@ -199,10 +199,16 @@ def _int8_blocks(tile: np.ndarray) -> QuantizedMatrix:
 
 
 def _int4_blocks(tile: np.ndarray) -> QuantizedMatrix:
-    """GGUF's Q4_0: each block's extreme becomes -8, with a scale of whichever sign that takes."""
+    """GGUF's Q4_0: each block's extreme becomes -8, with a scale of whichever sign that takes.
+
+    The scale is then corrected so that rounding neither shrinks nor stretches the block.
+    """
     blocks = as_blocks(tile)
-    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2)[..., None], 2)[..., 0]
-    return _rounded(blocks, extremes / -8, 4, tile.shape[1])
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2)[..., None], 2)
+    codes = np.rint(-8 * blocks / np.where(extremes == 0, 1, extremes)).clip(-8, 7)
+    overlaps = np.vecdot(blocks, codes)
+    scales = np.vecdot(blocks, blocks) / np.where(overlaps == 0, 1, overlaps)
+    return _rounded(blocks, scales, 4, tile.shape[1])
 
 
 def _rounded(blocks: np.ndarray, scales: np.ndarray, bits: int, width: int) -> QuantizedMatrix:
