@@ -73,7 +73,9 @@ def _loading(array: Any, count: int) -> Callable[..., Any]:
     floats, halves, ints = (ir.VectorType(kind, count) for kind in kinds)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = builder.load(_address(context, builder, array, *arguments[:2], count), align=1)
+        stored = builder.load(
+            _address(context, builder, array, arguments[0], arguments[1], count), align=1
+        )
         if array.dtype == types.uint16:
             bits = builder.shl(builder.zext(stored, ints), ints([16] * count))
             return builder.bitcast(bits, floats)
@@ -118,7 +120,9 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     """Write a vector as float32, or as float16 in int16, where overflow gives NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, array, *arguments[:2], count := value.count)
+        address = _address(
+            context, builder, array, arguments[0], arguments[1], count := value.count
+        )
         stored = arguments[2]
         if array.dtype == types.int16:
             kind, halves = (ir.VectorType(x, count) for x in (ir.IntType(16), ir.HalfType()))
