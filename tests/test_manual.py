@@ -149,7 +149,7 @@ def write_files():
         ("judged", samples.LABELLED_PAIRS),
     ):
         write_rows(Path(f"{name}.jsonl"), rows)
-    for name in "plays.txt", "articles.txt":
+    for name in "plays.txt", "articles.txt", "wikitext2-valid.txt":
         Path(name).write_text(" ".join(pair["prompt"] for pair in PAIRS) * 9)
     Path("notes.txt").write_text("On Friday.")
     Path("wikitext2-test.txt").write_text(" = One = \n A text. \n = Two = \n Another. \n")

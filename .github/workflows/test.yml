@@ -20,4 +20,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: scripts/test.sh -q
+      - run: scripts/test.sh -q -m "not peers"

@@ -33,6 +33,7 @@ def prompt_of(template, *arguments, **keywords):
     return str(raised.value).partition("messages: ")[2]
 
 
+@pytest.mark.slow
 def test_a_reply_ends_at_the_end_of_turn_that_was_taught(tmp_path):
     model = tuned(tmp_path, [{"prompt": "Hi", "completion": "yes"}], 40)
     reply = model.chat(HI, stream=True, max_new_tokens=20)

@@ -17,6 +17,8 @@ from zeropoint.audit.training import token_losses
 from zeropoint.audit.verdicts import interval, ratio_interval, student_quantile
 from zeropoint.cli.commands import zeropoint
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

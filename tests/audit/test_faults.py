@@ -12,6 +12,8 @@ from zeropoint.audit.corpus import Corpus
 from zeropoint.audit.report import checklist, verdicts
 from zeropoint.audit.results import Results
 
+pytestmark = pytest.mark.slow
+
 
 def failures(results, study="language"):
     return {c.item: c.at_fault for c in checklist(results) if c.study == study and not c.passed}

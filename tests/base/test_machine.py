@@ -58,7 +58,9 @@ assert thread_count() == 1
 
 
 def blas_threads():
-    return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+    """Of NumPy's BLAS. SciPy brings its own, which Numba may load at any time."""
+    pools = [pool for pool in threadpool_info() if "scipy.libs" not in pool["filepath"]]
+    return [pool["num_threads"] for pool in pools if pool["user_api"] == "blas"]
 
 
 def test_thread_limits_end_with_their_scope(monkeypatch):
@@ -68,7 +70,7 @@ def test_thread_limits_end_with_their_scope(monkeypatch):
         assert thread_count() == 1 and set(blas_threads()) <= {1}
     monkeypatch.delenv("ZEROPOINT_THREADS")
     tiny_model().finetune(PAIRS, steps=1)
-    assert set(blas_threads()) == set(before)  # Numba may have loaded SciPy's BLAS meanwhile.
+    assert blas_threads() == before
 
 
 def test_the_cap_holds_from_any_thread_and_the_setting_comes_back(monkeypatch):

@@ -25,6 +25,7 @@ def test_with_no_data_it_trains_a_tiny_slot_model_offline(tmp_path, monkeypatch)
     assert len(model.generate("The", min_new_tokens=200, max_new_tokens=200)) == 200
 
 
+@pytest.mark.slow
 def test_a_transformer_with_bpe_resumes_with_or_without_its_flags(text, tmp_path):
     (config := tmp_path / "changes.json").write_text(json.dumps({"num_hidden_layers": 1}))
     design = ["--arch", "transformer", "--tokenizer", "bpe", "--vocab-size", 270]

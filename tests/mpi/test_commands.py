@@ -16,6 +16,8 @@ from tests.training.test_resume import pausing, result, steps_in, wait_for_pause
 from zeropoint import ZeroPoint
 from zeropoint.training.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):

@@ -96,6 +96,7 @@ def interrupt(arguments, out, number, step, moment=0):
     return process.returncode, said
 
 
+@pytest.mark.slow
 def test_kills_between_steps_and_during_saves(unbroken, tmp_path):
     (arguments, expected), torn = unbroken, 0
     for step, moment in (2, 0), (8, 5), (12, 0), (17, 12), (22, 0), (26, 24):
