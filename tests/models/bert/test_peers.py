@@ -152,6 +152,9 @@ def test_a_tuned_classifier_of_pairs_loads_in_sentence_transformers(kind, lora, 
 
     model, pairs = load(kind), [("a cat", "sun"), ("a cat", "be " * 99)]
     model.finetune(samples.LABELLED_PAIRS, out=tmp_path, steps=2, lr=0.02, lora=lora)
+    if lora:  # CrossEncoder opens no adapter.
+        model.merge_adapter()
+        model.save_pretrained(tmp_path := tmp_path / "merged")
     theirs = CrossEncoder(str(tmp_path), device="cpu", max_length=model.context)
     chances = [[row[label] for label in model.labels] for row in model.classify(pairs)]
     assert_allclose(np.squeeze(chances), theirs.predict(pairs, apply_softmax=True), atol=5e-5)
