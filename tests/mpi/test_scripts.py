@@ -73,8 +73,6 @@ def test_ranks_on_one_host_take_a_share_of_its_cores(tmp_path):
     code = """
 from zeropoint.base.threads import thread_count
 
-pytestmark = pytest.mark.slow
-
 cores = thread_count()
 world()
 assert thread_count() == max(cores // 2, 1)

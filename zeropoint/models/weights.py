@@ -221,7 +221,8 @@ def stored_weights(model: Module, names: WeightNames, dtype: str) -> dict[str, M
             with np.errstate(over="ignore"):
                 values = np.asarray(values, STORED_DTYPES.get(dtype, np.float32))
         elif not (isinstance(values, QuantizedMatrix) and keeps_codes(dtype, held)):
-            values = quantize(values, DTYPES[dtype], parameter._sensitive)
+            with np.errstate(invalid="ignore"):
+                values = quantize(values, DTYPES[dtype], parameter._sensitive)
         if dtype == "float16" and np.isinf(values).any():
             raise ZeroPointError(f"{name} is too large for float16. Use bfloat16.")
         if isinstance(values, QuantizedMatrix) and not np.isfinite(values.scales).all():
