@@ -135,7 +135,7 @@ def test_the_window_sees_its_sinks_and_the_latest_tokens_only():
     ids = np.repeat(tokens(length=44), 45, axis=0)
     ids[np.arange(44), np.arange(44)] = (ids[0] + 1) % 96
     last = model(ids).data[:, -1]
-    seen = np.flatnonzero(np.abs(last - last[-1]).max(axis=1) > 1e-6)
+    seen = np.flatnonzero(np.abs(last - last[-1]).max(axis=1) > 1e-4)  # rounding alone gives 1e-6
     assert seen.tolist() == [0, 1, *range(44 - (SLOTS + 2 * BLOCK - 2), 44)]
 
 
