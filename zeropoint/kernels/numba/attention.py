@@ -10,8 +10,8 @@ from numpy import float32
 
 from zeropoint.base.threads import thread_count
 from zeropoint.kernels.numba.float16 import is_loadable, loadable
-from zeropoint.kernels.numba.gemm import FEATURES, put
-from zeropoint.kernels.numba.jit import as_rows, compiled, helper
+from zeropoint.kernels.numba.gemm import put
+from zeropoint.kernels.numba.jit import FEATURES, as_rows, compiled, helper
 from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts
 from zeropoint.kernels.numba.simd import (
     LANES,
@@ -331,7 +331,7 @@ def _softmax_backward(gradient: np.ndarray, weights: np.ndarray) -> None:
 
 _BLOCK = 2 * WIDTH  # queries
 _LONGEST = 1024  # Beyond this, a head's keys leave the cache and BLAS is as fast.
-SUITS_THIS_CPU = bool(FEATURES.get("avx2"))  # It is untried on others.
+SUITS_THIS_CPU = "+avx2" in FEATURES  # It is untried on others.
 
 
 def attention(

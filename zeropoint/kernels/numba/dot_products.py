@@ -8,9 +8,8 @@ exact, so the choice of instructions never changes a result.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import config
-from numba.core.codegen import get_host_cpu_features
 
+from zeropoint.kernels.numba.jit import FEATURES
 from zeropoint.kernels.numba.simd import call
 
 I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
@@ -153,7 +152,4 @@ def best_for(features: str) -> type[Portable]:
     return next((choice for name, choice in choices.items() if name in present), Portable)
 
 
-# Numba compiles for this CPU, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES name another.
-DotProducts = best_for(
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)
+DotProducts = best_for(FEATURES)

@@ -1,16 +1,14 @@
 """Reading float16 with the CPU's own instruction, which NumPy's cast doesn't use."""
 
 import numpy as np
-from numba.core.registry import cpu_target
 
-from zeropoint.kernels.numba.jit import compiled
+from zeropoint.kernels.numba.jit import FEATURES, TRIPLE, compiled
 from zeropoint.kernels.numba.pool import in_numpy
 from zeropoint.kernels.numba.simd import LANES, load, store
 from zeropoint.kernels.numpy import float16 as reference
 
 # On x86 without that instruction, LLVM would call a function that Numba doesn't link.
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_HAS_FLOAT16 = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
+_HAS_FLOAT16 = "+f16c" in FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
 
 
 def is_loadable(stored: np.ndarray) -> bool:

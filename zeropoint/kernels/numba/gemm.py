@@ -8,10 +8,9 @@ against which six rows at a time keep twelve registers of sums.
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
 
 from zeropoint.kernels.formats import aligned
-from zeropoint.kernels.numba.jit import compiled, helper
+from zeropoint.kernels.numba.jit import FEATURES, compiled, helper
 from zeropoint.kernels.numba.simd import (
     LANES,
     accumulate,
@@ -23,10 +22,9 @@ from zeropoint.kernels.numba.simd import (
     zeros,
 )
 
-FEATURES = binding.get_host_cpu_features()
-SUITS_THIS_CPU = bool(FEATURES.get("avx2"))  # It is untried on others.
+SUITS_THIS_CPU = "+avx2" in FEATURES  # It is untried on others.
 
-WIDTH = 32 if FEATURES.get("avx512f") else 16  # Both sides of the matrix must be multiples of this.
+WIDTH = 32 if "+avx512f" in FEATURES else 16  # Both sides of the matrix must be multiples of this.
 _DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill about half of a core's cache.
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.registry import cpu_target
 
 from zeropoint.base.notices import notice
 from zeropoint.kernels.replay import NotRecordable
@@ -19,6 +20,10 @@ Result = TypeVar("Result")
 
 # Sums may be reordered, but NaN and infinity keep their meaning, so a diverged run shows.
 OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+
+# The CPU that kernels are compiled for: this one, unless NUMBA_CPU_FEATURES describes another.
+# Its features read "+avx2,-avx512f,...".
+TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
 # Stands for an absent bias or residual, so that one compiled version serves with and without.
 NOTHING = np.empty(0, np.float32)
