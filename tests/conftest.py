@@ -27,7 +27,7 @@ def base(tmp_path):
 def machine_code(monkeypatch):
     """The files whose compiled code has been called, since this list was cleared."""
     pytest.importorskip("numba")
-    from zeropoint.kernels.numba import attention, gemm, jit, pool
+    from zeropoint.kernels.numba import gemm, jit, pool
 
     files, call, pack = [], jit.compiled.__call__, pool.pack
 
@@ -41,6 +41,5 @@ def machine_code(monkeypatch):
 
     monkeypatch.setattr(jit.compiled, "__call__", noting(call))
     monkeypatch.setattr(pool, "pack", noting(pack))
-    for file in attention, gemm:  # These are right on any CPU, and quicker only on some.
-        monkeypatch.setattr(file, "SUITS_THIS_CPU", True)
+    monkeypatch.setattr(gemm, "SUITS_THIS_CPU", True)  # Right on any CPU, and quicker on some.
     return files

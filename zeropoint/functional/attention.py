@@ -13,6 +13,7 @@ from zeropoint.functional.checks import shape_error
 from zeropoint.functional.random import check_rate, generator
 from zeropoint.kernels.arrays import asarray, beside
 from zeropoint.kernels.numpy import attention as kernels
+from zeropoint.kernels.numpy import cached_attention as cached
 from zeropoint.kernels.numpy.attention import softmax_backward_in_place
 from zeropoint.kernels.numpy.rope import rope as rope_kernel
 from zeropoint.kernels.numpy.rope import sinusoid
@@ -94,7 +95,7 @@ def cached_attention(
 ) -> Tensor:
     """The same after the tokens of a KV cache, which is advanced. There is no gradient."""
     settings = _scale_and_window(qkv.data, scale, window)
-    return constant(kernels.cached_attention(qkv.data, keys, values, start, count, *settings))
+    return constant(cached.cached_attention(qkv.data, keys, values, start, count, *settings))
 
 
 def _scale_and_window(

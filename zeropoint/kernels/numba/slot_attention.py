@@ -10,7 +10,7 @@ import numpy as np
 from numpy import float32
 
 from zeropoint.base.threads import thread_count
-from zeropoint.kernels.numba.attention import copy_row, mix_values, score_keys
+from zeropoint.kernels.numba.cached_attention import copy_row, mix_values, score_keys
 from zeropoint.kernels.numba.float16 import is_loadable, loadable
 from zeropoint.kernels.numba.jit import compiled
 from zeropoint.kernels.numba.pool import barrier, in_numpy, launch, launch_parts

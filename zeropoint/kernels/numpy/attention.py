@@ -12,8 +12,6 @@ import numpy as np
 
 from zeropoint.kernels.arrays import beside, vecdot
 from zeropoint.kernels.dispatch import dispatched
-from zeropoint.kernels.numpy.float16 import stored_like, widened
-from zeropoint.kernels.replay import recordable
 
 NO_WINDOW = 1 << 40
 _BLOCK = 64
@@ -32,7 +30,7 @@ def attention(
     """Attention over whole sequences: (batch, time, heads * head_dim)."""
     queries, keys, values = unpack(qkv, kv_heads, scale)
     result = np.empty_like(queries)
-    for rows, seen, weights, kept in _blocks(queries, keys, qkv.shape[1], window, dropout, seed):
+    for rows, seen, weights, kept in blocks(queries, keys, qkv.shape[1], window, dropout, seed):
         if kept is not None:
             weights *= kept
         np.matmul(weights, values[seen], out=result[rows])
@@ -55,7 +53,7 @@ def attention_backward(
     gradient = group(gradient.reshape(batch, time, -1, head_dim), kv_heads)
     grad_queries = np.empty_like(queries)
     grad_keys, grad_values = np.zeros((2, *keys.shape), qkv.dtype, like=qkv)
-    for rows, seen, weights, kept in _blocks(queries, keys, time, window, dropout, seed):
+    for rows, seen, weights, kept in blocks(queries, keys, time, window, dropout, seed):
         grad_scores = gradient[rows] @ values[seen].mT
         if kept is not None:
             grad_scores *= kept
@@ -66,56 +64,6 @@ def attention_backward(
     grad_queries *= scale
     parts = ungroup(grad_queries, time), grad_keys.swapaxes(1, 2), grad_values.swapaxes(1, 2)
     return np.concatenate(parts, axis=2, out=np.empty(qkv.shape, qkv.dtype, like=qkv))
-
-
-@recordable(lambda qkv, keys, *_: mixed_shape(qkv, keys.shape[1]))
-@dispatched
-def cached_attention(
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    start: np.ndarray,
-    count: np.ndarray,
-    scale: float,
-    window: int,
-) -> np.ndarray:
-    """Append each row's first `count` keys and values at `start`, then attend.
-
-    `keys` and `values` are (batch, kv_heads, capacity, head_dim). Padding gets zeros. If qkv has
-    one row and the cache several, it is packed: the first row's tokens, then the second's, and on.
-    """
-    result, offset = np.zeros(mixed_shape(qkv, keys.shape[1]), qkv.dtype, like=qkv), 0
-    for row, (first, new) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
-        own = np.s_[row, :new] if len(qkv) == len(keys) else np.s_[0, offset : offset + new]
-        offset += new
-        if new == 1:
-            visible = np.s_[row, :, max(first + 1 - window, 0) : first + 1]
-            _one_token(qkv[own][0], keys[visible], values[visible], scale, result[own][0])
-        elif new:
-            queries, *added = unpack(qkv[own][None], keys.shape[1], scale)
-            own_keys, own_values = (x[row : row + 1, :, : first + new] for x in (keys, values))
-            own_keys[:, :, first:], own_values[:, :, first:] = (stored_like(x, keys) for x in added)
-            own_keys, own_values = widened(own_keys), widened(own_values)
-            mixed = np.empty_like(queries)
-            for rows, seen, weights, _ in _blocks(queries, own_keys, new, window):
-                np.matmul(weights, own_values[seen], out=mixed[rows])
-            result[own] = ungroup(mixed, new).reshape(new, -1)
-    return result
-
-
-def _one_token(
-    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, scale: float, out: np.ndarray
-) -> None:
-    """The same in as few calls as can be, since their number bounds decoding in NumPy."""
-    kv_heads, _, head_dim = keys.shape
-    added = stored_like(qkv[-2 * kv_heads :], keys)
-    keys[:, -1], values[:, -1] = added[:kv_heads], added[kv_heads:]
-    weights = qkv[: -2 * kv_heads].reshape(kv_heads, -1, head_dim) @ widened(keys).mT
-    weights *= scale
-    weights -= weights.max(-1, keepdims=True)
-    np.exp(weights, out=weights)
-    weights /= np.add.reduce(weights, -1, keepdims=True)
-    np.matmul(weights, widened(values), out=out.reshape(kv_heads, -1, head_dim))
 
 
 @dispatched
@@ -167,7 +115,7 @@ class _Block(NamedTuple):
     kept: np.ndarray | None  # dropout's factor for each weight
 
 
-def _blocks(
+def blocks(
     queries: np.ndarray,
     keys: np.ndarray,
     time: int,
