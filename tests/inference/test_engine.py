@@ -213,6 +213,20 @@ def test_an_edited_last_turn_is_read_from_a_snapshot(each_cache, fed):
         assert reply == model.chat(messages, **EIGHT)
 
 
+def test_a_saved_document_outlasts_a_long_conversation(each_cache, tmp_path, fed):
+    model, messages = each_cache, [{"role": "system", "content": OPENING * 4}]
+    model.prefill(messages).save(tmp_path / "cache")
+    cache = model.load_cache(tmp_path / "cache")
+    for _ in range(5):
+        messages.append({"role": "user", "content": "More?"})
+        messages.append(
+            {"role": "assistant", "content": model.chat(messages, cache=cache, **EIGHT)}
+        )
+    fed.clear()
+    model.chat([messages[0], {"role": "user", "content": "Why?"}], cache=cache, **EIGHT)
+    assert sum(map(sum, fed)) < 40
+
+
 def test_a_prefilled_document_is_saved_and_asked_about(model, tmp_path, fed):
     document = [{"role": "system", "content": OPENING * 2}]
     model.prefill(document).save(tmp_path / "cache")
@@ -233,6 +247,15 @@ def test_a_prefilled_text_serves_generate(each_cache):
     assert model.generate(OPENING, cache=cache, **EIGHT) == model.generate(OPENING, **EIGHT)
     with pytest.raises(ZeroPointError, match="for one prompt"):
         model.generate([OPENING], cache=cache)
+
+
+def test_a_prefill_with_nothing_new_reads_nothing(each_cache, fed):
+    model = each_cache
+    cache = model.prefill(OPENING)
+    fed.clear()
+    assert model.prefill(OPENING, cache).lengths[0] == len(OPENING)
+    assert model.prefill("").lengths[0] == 0 and not fed
+    assert model.generate(OPENING, cache=cache, **EIGHT) == model.generate(OPENING, **EIGHT)
 
 
 def log_probabilities(model, ids):

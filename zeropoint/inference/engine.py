@@ -282,8 +282,9 @@ class Engine:
         if self._remembers and not cache.rewinds:
             rows[index].stops = {request.prompt_length - back for back in _SNAPSHOTS_BACK}
             cache.keep_snapshot(index)
-        if best == request.awaited.stop:
+        if best == request.awaited.stop:  # There is nothing to read.
             request.ended_by = "length"
+            self._release_ended()
         return True
 
     def _close_gaps(self) -> None:

@@ -305,13 +305,13 @@ class Cache:
         return Snapshot(length, copy.deepcopy(fixed))
 
     def keep_snapshot(self, row: int) -> None:
-        """If that makes too many, an earlier one goes: the one that has the next nearest to it."""
+        """If that makes too many, an earlier one goes: the one that saves the least reading."""
         kept = self.snapshots[row]
         if (length := int(self.lengths[row])) > (kept[-1].length if kept else 0):
             kept.append(self.snapshot(row, length))
         if len(kept) > MOST_SNAPSHOTS:
-            earlier = range(MOST_SNAPSHOTS // 2 + 1)
-            del kept[min(earlier, key=lambda index: kept[index + 1].length - kept[index].length)]
+            earlier = [snapshot.length for snapshot in kept[: MOST_SNAPSHOTS // 2 + 1]]
+            del kept[np.diff(earlier, prepend=0).argmin()]
 
     def changes_rope(self, shorter: int, longer: int) -> bool:
         """Whether LongRoPE gives sequences of these two lengths different keys."""
