@@ -196,6 +196,21 @@ def test_a_chat_about_files_starts_from_its_saved_cache(kind, tmp_path, monkeypa
         assert chat(text, "--file", "notes.txt") == chat(text) < 40
 
 
+@pytest.mark.parametrize(
+    "flags", [["--chat-template-kwargs", '{"day": "Friday"}'], ["--cache-dtype", "float16"]]
+)
+def test_a_chat_replaces_a_cache_of_other_settings(flags, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    model = tiny_model()
+    model.tokenizer.chat_template = "{{ day }}" + model.tokenizer.chat_template
+    model.save_pretrained("model")
+    chat = "chat", "model", "--cache", "kept", *FOUR
+    run(*chat, "--system", "A long tale. " * 12)
+    run(*chat, *flags)
+    assert "is replaced" in caplog.text
+    assert run(*chat, *flags, typed="Who?\n").stderr.startswith("[16 prompt tokens")
+
+
 def test_a_chat_never_writes_over_what_is_not_its_cache(base, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("Mine")
     done = run("chat", base, "--file", notes, "--cache", notes, succeeds=False)

@@ -268,12 +268,13 @@ class ZeroPoint(Pretrained):
             inert = checkpoint.inert_keys(Settings(now, ""))
             if keys := changed.unread([*inert, "quantization_config", "initializer_range"]):
                 raise ZeroPointError(
-                    f"{path} is another model's cache: the configs differ in {listing(keys)}."
+                    f"{path} is another model's cache: the configs differ in {listing(keys)}. "
+                    "Make a new one with this model."
                 )
             if file.origin.weights != self._origin().weights:
                 raise ZeroPointError(
                     f"{path} is another model's cache: it was made with other weights, another "
-                    f"adapter or another {checks.option('dtype')}."
+                    f"adapter or another {checks.option('dtype')}. Make a new one with this model."
                 )
         cache = self.new_cache(len(file.tokens), file.dtype)
         cache.fill(file)

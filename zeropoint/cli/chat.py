@@ -68,19 +68,18 @@ def command(
     if cache_file and not (opening or is_saved):
         raise ZeroPointError(f"There is no {cache_file} yet. To make it, give --file or --system.")
     model = load(ZeroPoint)
-    if cache_file and is_saved:
-        cache = model.load_cache(cache_file)
-        if not (opening := opening or cache.notes.get("opening", [])):
-            raise ZeroPointError(
-                f"`zeropoint chat` didn't save {cache_file}, so its messages are unknown. "
-                "Give --file or --system."
-            )
-    else:
-        cache = model.new_cache(dtype=options["cache_dtype"] or "float32")
+    cache = model.load_cache(cache_file) if cache_file and is_saved else model.new_cache()
+    if is_saved and not (opening := opening or cache.notes.get("opening", [])):
+        raise ZeroPointError(
+            f"`zeropoint chat` didn't save {cache_file}, so its messages are unknown. "
+            "Give --file or --system."
+        )
+    if options["cache_dtype"] not in (None, cache.dtype):
+        cache = model.new_cache(dtype=options["cache_dtype"])
+    # Nothing is generated until it is read, so this only checks that a question can be answered.
+    model.chat([*opening, _HI], stream=True, **options)
     if file or cache_file:
-        _read_opening(model, opening, cache, cache_file, options)
-    else:  # Nothing is generated until it is read, so this only checks that the model can chat.
-        model.chat([*opening, _HI], stream=True, **options)
+        _read_opening(model, opening, cache, cache_file, template)
     messages = opening
     for line in _lines():
         if line == "/reset":
@@ -119,20 +118,19 @@ def _documents(paths: list[Path], encoding: str | None) -> list[str]:
 
 
 def _read_opening(
-    model: ZeroPoint, opening: list[Any], cache: Cache, path: Path | None, options: dict[str, Any]
+    model: ZeroPoint, opening: list[Any], cache: Cache, path: Path | None, template: dict[str, Any]
 ) -> None:
     """Have the cache hold the messages that open each conversation, and save it if that is new."""
-    template = {name: options[name] for name in ("tools", "chat_template_kwargs")}
-    is_known = bool(opening) and cache.notes.get("opening") == opening
-    if not is_known or options["cache_dtype"]:  # There must be room for a question and its answer.
-        model.chat([*opening, _HI], stream=True, cache=cache, **options)
-    if is_known or not opening:
+    # The same messages give other ids with other tools, or if the template writes today's date.
+    ids = model._prompter(template["tools"], template["chat_template_kwargs"]).opening(opening)
+    if cache.tokens[0] == ids:
         return
-    if cache.lengths[0]:
-        notice(f"{path} was made from other text. It is replaced.")
-    started = time.perf_counter()
+    if path is not None and checked_path(path).exists():
+        notice(f"{path} was made from other text or settings. It is replaced.")
+    count, started = len(ids) - cache.reusable(0, ids), time.perf_counter()
+    click.echo(f"[Reading {count} tokens.]", err=True)
     model.prefill(opening, cache, **template)
-    click.echo(f"[{cache.lengths[0]} tokens in {time.perf_counter() - started:.2f} s]", err=True)
+    click.echo(f"[{count} tokens in {time.perf_counter() - started:.2f} s]", err=True)
     if path is not None:
         cache.notes = {"opening": opening}
         cache.save(path)
