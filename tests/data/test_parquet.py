@@ -152,6 +152,8 @@ def test_a_downloaded_folder(tmp_path, caplog):
         (lambda data: b"", "cut short"),
         (lambda data: b"prompt,completion\na,b\n", "not Parquet"),
         (lambda data: data.replace(b"Say a", b"Say b"), "is damaged.*checksum"),
+        # The footer's last count of 7, that of the row group, becomes 3.
+        (lambda data: b"\x16\x06".join(data.rsplit(b"\x16\x0e", 1)), "7 rows.* 3"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )

@@ -67,8 +67,10 @@ def _batches(file: ArrowFile, stream: BinaryIO) -> Iterator[Any]:
         reader = require("pyarrow.parquet", f"Reading {file.name}").ParquetFile(
             stream, buffer_size=_BYTES_AT_ONCE, pre_buffer=False, page_checksum_verification=True
         )
-        for number in range(reader.num_row_groups):
-            group = reader.metadata.row_group(number)
+        groups = list(map(reader.metadata.row_group, range(reader.num_row_groups)))
+        if (total := sum(group.num_rows for group in groups)) != reader.metadata.num_rows:
+            raise ValueError(f"of {reader.metadata.num_rows:,} rows, its groups have {total:,}")
+        for number, group in enumerate(groups):
             rows = group.num_rows * _BYTES_AT_ONCE // max(group.total_byte_size, 1)
             size, count = min(max(rows, 1), _MOST_ROWS_AT_ONCE), 0
             for batch in reader.iter_batches(size, [number], use_threads=False):
