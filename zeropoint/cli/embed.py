@@ -1,10 +1,8 @@
 """`zeropoint embed`."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 import click
 import numpy as np
@@ -15,6 +13,7 @@ from zeropoint.base.notices import notice
 from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, with_model
 from zeropoint.data.files import select_data
 from zeropoint.data.labelled import read_row_texts
+from zeropoint.hub.folders import checked_path, staged_file
 
 
 @click.command("embed", cls=PathsCommand)
@@ -39,29 +38,10 @@ def command(
     """Turn each row, or each line of a text file, into a vector with the BERT model MODEL."""
     if out.suffix != ".npy":
         raise ZeroPointError(f"--out must name a file that ends in .npy, not {out}.")
-    if os.path.lexists(out) and not overwrite:
+    if os.path.lexists(checked_path(out)) and not overwrite:
         raise ZeroPointError(f"{out} exists. Choose another name, or pass --overwrite.")
     texts = read_row_texts(select_data(data, encoding=encoding), text_column)
-    with _replacing(out) as file:
+    with staged_file(out) as staging, staging.open("wb") as file:  # A bad path shows at once.
         vectors = load(Bert).embed(texts, prompt, prompt_name)
         np.save(file, vectors)
     notice(f"Saved an array of shape {vectors.shape} in {out}.")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` once it is whole. A bad path shows before the work is done."""
-    partial = path.with_name(f".zeropoint-{os.urandom(6).hex()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            try:
-                yield file
-                file.close()
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ZeroPointError(
-            f"Can't write {path}: {error.strerror or error}. Choose another place."
-        ) from error

@@ -1,6 +1,7 @@
 """Texts and pairs of texts as a batch of token ids: encoding, truncation and padding."""
 
 import functools
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def encode_each(tokenizer: Tokenizer, texts: Iterable[str | Pair], limit: int) -
             raise ZeroPointError(f"Text {number} has no tokens, not even markers. Leave it out.")
         if is_cut:
             too_long.append(number)
-        rows.append(tokens)
+        rows.append(tokens._replace(ids=array("i", tokens.ids)))  # a tenth of a list's size
     if too_long:
         notice(
             f"Cut {len(too_long):,} of {len(rows):,} texts to this model's length of {limit} "

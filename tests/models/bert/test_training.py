@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -151,6 +153,16 @@ def test_embed_writes_a_row_for_each_row_and_keeps_an_earlier_file(tmp_path):
     assert invoke("embed", tmp_path, *command[2:], "--out", out, "--overwrite").exit_code == 1
     assert_array_equal(np.load(out), load("plain").embed([*TEXTS, ""]))
     assert [*out.parent.iterdir()] == [out]
+
+
+def test_embed_removes_what_a_killed_run_left(tmp_path):
+    out = tmp_path / "new" / "vectors.npy"
+    command = ["embed", REFERENCES / "plain", "--data", write_rows(tmp_path / "a.jsonl", ROWS)]
+    dies = (
+        "import os, numpy, zeropoint.cli; numpy.save = lambda *_: os._exit(9); zeropoint.cli.main()"
+    )
+    assert subprocess.run([sys.executable, "-c", dies, *command, "--out", out]).returncode == 9
+    assert invoke(*command, "--out", out).exit_code == 0 and [*out.parent.iterdir()] == [out]
 
 
 def test_commands_refuse_the_wrong_kind(base, tmp_path):
