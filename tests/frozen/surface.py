@@ -16,8 +16,8 @@ from zeropoint import nn
 from zeropoint.cli.commands import zeropoint as group
 from zeropoint.inference.sampling import Keywords
 from zeropoint.models.architectures import model_types
+from zeropoint.nn.activations import ACTIVATIONS
 from zeropoint.nn.keywords import SPELLINGS
-from zeropoint.nn.layers import ACTIVATIONS
 from zeropoint.training.config import TrainConfig
 
 FILE = Path(__file__).with_name("surface.txt")

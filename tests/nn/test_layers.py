@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from zeropoint import Model, Tensor, ZeroPointError, check_gradients, nn
-from zeropoint.nn.layers import Layer
+from zeropoint.nn.layer import Layer
 
 IMAGE, SEQUENCE, ROWS = (2, 5, 4, 2), (2, 3, 4), (3, 4)
 PADDING = np.array([[1, 1, 0], [1, 1, 1]], bool)

@@ -18,7 +18,7 @@ from zeropoint.functional.losses import IGNORED
 from zeropoint.keras.data import Batch, Dataloader, first_rows, row_count, take_rows
 from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import Module, losses, metrics
-from zeropoint.nn.layers import penalties
+from zeropoint.nn.layer import penalties
 from zeropoint.nn.masks import mask_of
 from zeropoint.nn.module import watching
 from zeropoint.nn.symbols import common_shape, trial

@@ -2,6 +2,27 @@
 
 from zeropoint.functional.random import seeded
 from zeropoint.nn import initializers, losses, metrics, regularizers
+from zeropoint.nn.activations import (
+    ELU,
+    GELU,
+    Activation,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    Softmax,
+    Swish,
+    Tanh,
+)
+from zeropoint.nn.core import (
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    Lambda,
+    Rescaling,
+    Reshape,
+    ScaleOffset,
+)
 from zeropoint.nn.images import (
     AveragePooling1D,
     AveragePooling2D,
@@ -15,25 +36,6 @@ from zeropoint.nn.images import (
     MaxPool2D,
     MaxPooling1D,
     UpSampling2D,
-)
-from zeropoint.nn.layers import (
-    ELU,
-    GELU,
-    Activation,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    Lambda,
-    LeakyReLU,
-    ReLU,
-    Rescaling,
-    Reshape,
-    ScaleOffset,
-    Sigmoid,
-    Softmax,
-    Swish,
-    Tanh,
 )
 from zeropoint.nn.merging import Add, Concatenate, Dot, Multiply, add, concatenate
 from zeropoint.nn.module import Module

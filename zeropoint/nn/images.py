@@ -15,8 +15,9 @@ from zeropoint.base import checks
 from zeropoint.functional.images import Size, as_pair, check_padding, conv2d_transpose
 from zeropoint.kernels.numpy.images import Pair
 from zeropoint.nn import initializers
+from zeropoint.nn.activations import Function, get_activation
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layers import IMAGE_AXES, SEQUENCE_AXES, Function, Layer, get_activation
+from zeropoint.nn.layer import IMAGE_AXES, SEQUENCE_AXES, Layer
 from zeropoint.nn.masks import step_mask
 from zeropoint.nn.regularizers import PenaltyLike
 from zeropoint.nn.symbols import ShapeError, title

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor, as_tensor
-from zeropoint.nn.layers import Layer
+from zeropoint.nn.layer import Layer
 from zeropoint.nn.masks import mask_of, with_mask
 from zeropoint.nn.symbols import ShapeError, title
 

@@ -10,8 +10,9 @@ import numpy as np
 from zeropoint import functional as F
 from zeropoint.autograd import Tensor
 from zeropoint.base import checks
+from zeropoint.nn.core import ScaleOffset
 from zeropoint.nn.initializers import Shape
-from zeropoint.nn.layers import Layer, ScaleOffset
+from zeropoint.nn.layer import Layer
 from zeropoint.nn.masks import mask_of
 from zeropoint.nn.symbols import ShapeError, title
 

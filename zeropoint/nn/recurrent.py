@@ -16,8 +16,9 @@ from zeropoint.functional.random import check_rate
 from zeropoint.functional.recurrent import unroll
 from zeropoint.kernels.numpy.recurrent import GRU_CELL, LSTM_CELL, Cell
 from zeropoint.nn import initializers
+from zeropoint.nn.core import Dense
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layers import SEQUENCE_AXES, Dense, Layer
+from zeropoint.nn.layer import SEQUENCE_AXES, Layer
 from zeropoint.nn.masks import step_mask, with_mask
 from zeropoint.nn.parameter import Parameter
 from zeropoint.nn.regularizers import PenaltyLike

@@ -9,8 +9,10 @@ from zeropoint.base import checks
 from zeropoint.functional.random import check_rate
 from zeropoint.kernels.arrays import to_host
 from zeropoint.nn import initializers
+from zeropoint.nn.activations import Function
+from zeropoint.nn.core import Dense, Dropout
 from zeropoint.nn.initializers import Initializer, Shape
-from zeropoint.nn.layers import SEQUENCE_AXES, Dense, Dropout, Function, Layer
+from zeropoint.nn.layer import SEQUENCE_AXES, Layer
 from zeropoint.nn.masks import mask_of
 from zeropoint.nn.symbols import ShapeError, title
 from zeropoint.nn.weight_lists import Read

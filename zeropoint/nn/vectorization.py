@@ -12,7 +12,7 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.nn.calls import Call
 from zeropoint.nn.keywords import keras_keywords, keywords_of
-from zeropoint.nn.layers import Layer
+from zeropoint.nn.layer import Layer
 from zeropoint.nn.symbols import ShapeError, as_texts, title
 
 PADDING, UNKNOWN = "", "[UNK]"
