@@ -126,6 +126,10 @@ def in_graph(layer, **options):
         (lambda: in_graph(Dense(2), training=False), [], 2),
         (lambda: in_graph(Dense(2)), ["AUC"], 2),
         (lambda: in_graph(Dense(2)), [nn.metrics.Accuracy(name="hits")], 2),
+        (lambda: in_graph(Dense(2)), [lambda pred, target: abs(pred - target).mean()], 1),
+        (lambda: in_graph(Dense(2)), [lambda y_true, y_pred: abs(y_pred - y_true)], 2),
+        (lambda: in_graph(nn.BatchNormalization(trainable=False)), [], 1),
+        (lambda: in_graph(nn.BatchNormalization(scale=False, trainable=False)), [], 2),
     ],
 )
 def test_only_what_format_1_lacks_gets_format_2(make, metrics, number, tmp_path):
@@ -136,6 +140,22 @@ def test_only_what_format_1_lacks_gets_format_2(make, metrics, number, tmp_path)
     assert json.loads(text)["zeropoint_format"] == number
     assert not any(word in text for word in ("input_dim", "trainable", "activation", "alpha"))
     assert type(Model.load(tmp_path)) in (Model, Sequential)
+
+
+def test_a_loss_in_the_order_of_keras_gets_format_2(tmp_path):
+    model = in_graph(Dense(2))
+    model.compile(lambda y_true, y_pred: abs(y_pred - y_true))
+    model.save(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["zeropoint_format"] == 2
+
+
+@pytest.mark.parametrize(("class_weight", "number"), [(None, 1), ({0: 3.0}, 2)])
+def test_an_unfinished_fit_with_class_weights_gets_format_2(class_weight, number, tmp_path):
+    model, savers = Sequential([Dense(2, "softmax")]), [Checkpoint(tmp_path)]
+    model.compile(LOSS)
+    model.fit(np.eye(2), np.arange(2), callbacks=savers, class_weight=class_weight, verbose=False)
+    states = (tmp_path / folder / "trainer_state.json" for folder in ("checkpoints/step-1", ""))
+    assert [json.loads(path.read_text())["zeropoint_format"] for path in states] == [number, 1]
 
 
 def test_padding_changes_nothing_however_a_batch_is_cut(monkeypatch):

@@ -8,10 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.tiny import PAIRS, TEMPLATE, tiny_model
+from tests.models.bert import samples
+from tests.tiny import PAIRS, PREFERENCES, TEMPLATE, tiny_model
 from zeropoint import ZeroPoint, ZeroPointError
 
 FROZEN = Path(__file__).parents[1] / "frozen"
+PAIR_COLUMNS = {"text_column": "sentence1", "pair_column": "sentence2", "label_column": "label"}
+
+
+def encoder():
+    return samples.load("plain")
 
 
 def stored_run(folder):
@@ -82,6 +88,24 @@ def test_only_settings_that_the_first_release_knows_are_in_the_recipe(tmp_path):
     run = stored_run(tmp_path)
     assert run["later_settings"] == {"encoding": "cp1252"}
     assert not {"encoding", "dry_run"} & set(run["recipe"])
+
+
+@pytest.mark.parametrize(
+    ("make", "rows", "settings", "number"),
+    [
+        (tiny_model, PAIRS, {"encoding": "cp1252"}, 1),
+        (tiny_model, PREFERENCES, {}, 2),
+        (encoder, samples.ROWS, {"label_column": "topic"}, 1),
+        (encoder, samples.PAIRS, {}, 2),
+        (encoder, samples.LABELLED_PAIRS, PAIR_COLUMNS, 2),
+    ],
+)
+def test_a_run_that_the_first_release_cannot_resume_has_format_2(
+    make, rows, settings, number, tmp_path
+):
+    make().finetune(rows, out=tmp_path, steps=1, **settings)
+    files = (tmp_path / name for name in ("trainer_state.json", "config.json"))
+    assert [json.loads(path.read_text())["zeropoint_format"] for path in files] == [number, 1]
 
 
 @pytest.fixture

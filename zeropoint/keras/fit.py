@@ -92,7 +92,7 @@ def fit(
 
         loop = FitLoop(model, training.loss, training, updater, seed=seed, ranks=run.ranks)
         loop.state, loop.position, loop.epochs = state, state.position, state.first_epoch + epochs
-        loop.snapshot = lambda _: saving.snapshot(model, spec, state, outputs(), with_best=True)
+        loop.snapshot = lambda _: saving.snapshot(model, spec, state, outputs(), in_fit=True)
         recorder = _Recorder(state, bool(verbose))
         ours: list[Callback] = [recorder]
         if validation is not None:

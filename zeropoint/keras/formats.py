@@ -1,4 +1,4 @@
-"""The checkpoint format that a Model needs: 1 if the first release can rebuild it, else 2."""
+"""The checkpoint format that a Model needs: 1 if the first release can read it rightly, else 2."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from zeropoint import nn
 from zeropoint.hub.layout import FORMAT
 from zeropoint.nn.calls import made_by
+from zeropoint.nn.losses import is_written_for_keras
 from zeropoint.nn.module import takes_training
 from zeropoint.nn.symbols import TEXT
 from zeropoint.nn.trees import leaves
@@ -41,15 +42,24 @@ _LATER_KEYWORDS = {
 _LATER_METRICS = {"acc", "auc", "precision", "recall"}
 
 
-def model_format(made: Iterable[Any], metrics: Any) -> int:
-    """That of a model with these layers, symbols and so on, and these `metrics` from `compile`."""
-    names = {metric.lower() for metric in leaves(metrics) if isinstance(metric, str)}
-    classes = [metric for metric in leaves(metrics) if isinstance(metric, type)]
-    is_later = any(issubclass(kind, _LATER_CLASSES) for kind in classes)
-    return 2 if is_later or names & _LATER_METRICS or any(map(_is_later, made)) else FORMAT
+def model_format(made: Iterable[Any], compiled: Any) -> int:
+    """That of a model with these layers, symbols and so on, and these arguments of `compile`."""
+    is_later = any(map(_is_later, made)) or any(map(_is_later_score, leaves(compiled)))
+    return 2 if is_later else FORMAT
+
+
+def _is_later_score(given: Any) -> bool:
+    """A reader of format 1 would call `function(y_true, y_pred)` with the prediction first."""
+    if isinstance(given, str):
+        return given.lower() in _LATER_METRICS
+    if isinstance(given, type):
+        return issubclass(given, _LATER_CLASSES)
+    return is_written_for_keras(given)
 
 
 def _is_later(item: Any) -> bool:
+    if isinstance(item, nn.BatchNormalization) and not (item.trainable or item.scale):
+        return True  # In format 1, only a frozen scale keeps the running statistics as they are.
     if (call := made_by(item)) is None:
         return False
     maker, args, kwargs = call

@@ -52,10 +52,8 @@ class FitState:
 
     position: Position = field(default_factory=Position)
     epochs: list[Row] = field(default_factory=list)  # a row for each that has ended
-    sums: dict[str, Any] = field(
-        default_factory=dict
-    )  # of the epoch under way, with their `weight`
-    weight: float = 0.0
+    sums: dict[str, Any] = field(default_factory=dict)  # of the epoch under way
+    weight: float = 0.0  # what `sums` are divided by
     first_epoch: int = 0  # of the latest fit, whose `settings` a resumed one must repeat
     settings: dict[str, Any] = field(default_factory=dict)
     best_weights: dict[str, np.ndarray] = field(default_factory=dict)  # for EarlyStopping

@@ -14,7 +14,7 @@ from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings, write_json
 from zeropoint.hub.cards import Card, write_card
-from zeropoint.hub.layout import CONFIG, FORMAT_KEY, LOADERS, STATE
+from zeropoint.hub.layout import CONFIG, FORMAT, FORMAT_KEY, LOADERS, STATE
 from zeropoint.hub.source import Source
 from zeropoint.hub.tensors import TensorFiles, write_tensors
 from zeropoint.keras.compile import CompileConfig
@@ -75,9 +75,8 @@ def model_config(
         if isinstance(part, TextVectorization)
         and not (id(part) in described and "vocabulary" in part._made_by.kwargs)
     }
-    metrics = spec.compile_config and spec.compile_config.metrics
     return {
-        FORMAT_KEY: model_format([*made, *parts.values()], metrics),
+        FORMAT_KEY: model_format([*made, *parts.values()], spec.compile_config),
         "model_type": spec.kind.model_type,
         "model": structure,
         **({"vocabularies": vocabularies} if vocabularies else {}),
@@ -93,14 +92,17 @@ def snapshot(
     state: FitState,
     outputs: list[float] | None = None,
     with_optimizer: bool = True,
-    with_best: bool = False,
+    in_fit: bool = False,
 ) -> Snapshot:
-    """The model's checkpoint. A resumed fit compares its layers, and any `outputs`, with these."""
+    """The model's checkpoint. A resumed fit compares its layers, and any `outputs`, with these.
+
+    One that is made `in_fit` also holds the best weights so far.
+    """
 
     def write(staging: Path, folder: str | PathLike[str]) -> None:
         write_json(staging / CONFIG, model_config(model, spec))
         write_tensors(staging, model.state_dict())
-        if with_best and state.best_weights:
+        if in_fit and state.best_weights:
             write_tensors(staging, state.best_weights, stem=_BEST)
         card = Card(
             architecture=type(model).__name__,
@@ -116,7 +118,9 @@ def snapshot(
         write_card(staging, card, existing=folder)
 
     run = state.to_json() | {"layers": layer_settings(model), "outputs": outputs}
-    return Snapshot(model, write, spec.updater if with_optimizer else None, run)
+    # A reader of format 1 would finish the fit without its class weights.
+    run_format = 2 if in_fit and "class_weight" in state.settings else FORMAT
+    return Snapshot(model, write, spec.updater if with_optimizer else None, run, run_format)
 
 
 def load(

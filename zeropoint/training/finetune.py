@@ -26,7 +26,7 @@ from zeropoint.base.threads import thread_count
 from zeropoint.distributed.data_parallel import weight_checksum
 from zeropoint.hub.cards import read_card
 from zeropoint.hub.folders import check_config_is_a_models
-from zeropoint.hub.layout import REFERENCE, STATE
+from zeropoint.hub.layout import FORMAT, REFERENCE, STATE
 from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
 from zeropoint.nn import Module
@@ -34,6 +34,7 @@ from zeropoint.text.chat_template import fixed_date
 from zeropoint.training.batches import Footprint, RowBatches, check_memory, micro_batch_tokens
 from zeropoint.training.callbacks import HistoryFile, ProgressBar, StepCheckpoint, Validation
 from zeropoint.training.config import TrainConfig, make_updater
+from zeropoint.training.coupled import CoupledLoss
 from zeropoint.training.loop import Callback, Loop, Position, Row
 from zeropoint.training.reference import Measure, Reference
 from zeropoint.training.run import Run, differences
@@ -273,15 +274,11 @@ class _Job:
 
     def plan(self) -> str:
         """What will be done, and the memory that it needs. Refuse a run that can't fit."""
-        model, footprint, config, ranks = (
-            self.task.model,
-            self.footprint,
-            self.config,
-            self.run.ranks,
-        )
+        config, ranks = self.config, self.run.ranks
         step_rows = self.settings["batch_size"] * self.settings["accumulate"]
         longest = np.sort(self.rows.lengths)[-step_rows:]
-        memory = check_memory(model, footprint, make_updater(config, []).optimizer, longest, ranks)
+        optimizer = make_updater(config, []).optimizer
+        memory = check_memory(self.task.model, self.footprint, optimizer, longest, ranks)
         free, count = free_memory(), len(self.rows.lengths)
         return (
             f"on {count:,} example{'s' * (count > 1)}: {config.steps} steps, "
@@ -389,7 +386,12 @@ class _Job:
             "evaluation": self.evaluation,
             **({REFERENCE: self.reference.weights} if self.reference else {}),
         }
-        return Snapshot(self.task.model, self._write, loop.updater, run)
+        return Snapshot(self.task.model, self._write, loop.updater, run, self._format())
+
+    def _format(self) -> int:
+        """The first release can't resume DPO, or a run on pairs of texts."""
+        is_contrastive = isinstance(self.rows.objective, CoupledLoss)
+        return 2 if self.reference or is_contrastive or self.config.pair_column else FORMAT
 
     def _write(self, staging: Path, folder: Path) -> None:
         self.task.write(staging, folder)

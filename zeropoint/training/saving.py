@@ -33,13 +33,15 @@ class Snapshot:
     """What goes into a checkpoint. Every rank calls `save` or `push`, and rank 0 does the work.
 
     `write_model(staging, folder)` puts the model's files into `staging`, which is to become
-    `folder`. `run` is how far training is, and is stored only with an `optimizer`.
+    `folder`. `run` is how far training is, and is stored only with an `optimizer`. Its format is
+    apart from the model's, so a release that can't resume the run may still load its weights.
     """
 
     model: Module
     write_model: Callable[[Path, Any], None]
     optimizer: Optimizer | Updater | None = None
     run: Mapping[str, Any] | None = None
+    run_format: int = FORMAT
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the checkpoint, whole or not at all."""
@@ -61,7 +63,15 @@ class Snapshot:
         with staged(folder) as staging:
             self.write_model(staging, folder)
             if self.optimizer is not None:
-                _write_state(staging, self.model, self.optimizer, self.run)
+                self._write_state(staging, self.optimizer)
+
+    def _write_state(self, folder: Path, optimizer: Optimizer | Updater) -> None:
+        """Write the optimizer's state under the names of the model's weights, and the run."""
+        updater = optimizer if isinstance(optimizer, Updater) else Updater(optimizer)
+        names = _names(self.model, updater)
+        write_tensors(folder, updater._arrays(names), stem="optimizer")
+        state = {"updater": updater.get_config(), "parameters": names, "run": self.run}
+        write_json(folder / STATE, {FORMAT_KEY: self.run_format, **state})
 
     def _on_rank_0(self, what: str, action: Callable[[], Value]) -> Value:
         """During a run the optimizer's state is sharded, so rank 0 gathers it first."""
@@ -69,17 +79,6 @@ class Snapshot:
         share = getattr(given.optimizer if isinstance(given, Updater) else given, "_share", WHOLE)
         with (ranks := world()).together(), share.gathered():
             return ranks.on_rank_0(what, action)
-
-
-def _write_state(
-    folder: Path, model: Module, updater: Optimizer | Updater, run: Mapping[str, Any] | None = None
-) -> None:
-    """Write the state of `updater` under the names of `model`'s weights, with that of a `run`."""
-    updater = updater if isinstance(updater, Updater) else Updater(updater)
-    names = _names(model, updater)
-    write_tensors(folder, updater._arrays(names), stem="optimizer")
-    state = {FORMAT_KEY: FORMAT, "updater": updater.get_config(), "parameters": names, "run": run}
-    write_json(folder / STATE, state)
 
 
 def read_state(source: Source) -> Settings:
