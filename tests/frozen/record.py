@@ -1,27 +1,31 @@
-"""Write the tiny checkpoints of each format that has none. None is ever written again.
+"""Write each tiny checkpoint and cache that is missing. None is ever written again.
 
 python -m tests.frozen.record
 
 The expected results come from models that were never loaded, and runs that were never stopped.
+Those of format 1 must come from the first release's code.
 """
 
 import json
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tests.frozen import uses
 from tests.models.bert import samples
-from tests.tiny import PREFERENCES, change_json, tiny_model, write_rows
+from tests.tiny import PAIRS, PREFERENCES, change_json, tiny_model, write_rows
 from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, nn, optim
-from zeropoint.hub.layout import LATEST_FORMAT
 
 LLAMA = {"hidden_size": 8, "intermediate_size": 12, "head_dim": 8, "num_attention_heads": 2}
 LLAMA |= {"num_key_value_heads": 1, "vocab_size": 72}
 BUDGETS = {"num_slots": 6, "slot_budgets": [[2], [10]]}
+GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 72}
+QWEN35 = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+OWN_SIZES = {"gemma4_text": GEMMA4, "qwen3_5_text": QWEN35}
 # For each folder: the model's type, its config, and the dtype that it is stored in.
 DECODERS = {
     "llama": ("llama", LLAMA, "float32"),
@@ -31,7 +35,16 @@ DECODERS = {
     "slots": ("zeropoint", LLAMA, "float32"),
     "window": ("zeropoint", LLAMA | {"mixer": "window"}, "float32"),
     "budgets": ("zeropoint", LLAMA | BUDGETS, "float32"),
+    **{
+        name: (
+            name,
+            LLAMA | OWN_SIZES.get(name, {}),
+            "bfloat16",
+        )
+        for name in uses.LATER_DECODERS
+    },
 }
+HEADS = {"distilbert": "labels", "mpnet": "tags", "roberta": "words", "xlm-roberta": "labels"}
 RUN = {"steps": 6, "save_every": 3, "batch_size": 2, "lr": 0.01, "val_fraction": 0.2, "seed": 3}
 
 
@@ -47,17 +60,36 @@ def decoder(name):
     return uses.of_decoder(model)
 
 
-def quantized():
+def quantized(name):
     """Rows and widths that don't fill a panel or a block are stored with padding."""
-    expected, sizes = {}, LLAMA | {"hidden_size": 32, "intermediate_size": 40}
-    for name, model_type, config in [("int4", "llama", sizes), ("int8", *DECODERS["gpt2"][:2])]:
-        with tempfile.TemporaryDirectory() as wide:
-            tiny_model(model_type, **config).save_pretrained(wide)
-            model = ZeroPoint.from_pretrained(wide, dtype=name)
-        model.generation_config = {"max_new_tokens": 4}
-        model.save_pretrained(name, dtype=name)
-        expected[name] = uses.of_weights(model)
-    return expected
+    sizes = LLAMA | {"hidden_size": 32, "intermediate_size": 40}
+    model_type, config = {"int4": ("llama", sizes), "int8": DECODERS["gpt2"][:2]}[name]
+    with tempfile.TemporaryDirectory() as wide:
+        tiny_model(model_type, **config).save_pretrained(wide)
+        model = ZeroPoint.from_pretrained(wide, dtype=name)
+    model.generation_config = {"max_new_tokens": 4}
+    model.save_pretrained(name, dtype=name)
+    return uses.of_weights(model)
+
+
+def quantized_adapter(name, base):
+    model = ZeroPoint.from_pretrained(base)
+    model.finetune(PAIRS, steps=1, lora=2, lr=0.05)
+    model.save_pretrained(name)
+    return uses.of_weights(model)
+
+
+def gguf_adapter():
+    """It names its base as one on a repo's GGUF file does, with a folder in place of the repo."""
+    from tests.gguf.samples import exportable
+    from zeropoint.api.export import export
+
+    Path("gguf").mkdir()
+    export(exportable(num_hidden_layers=1), Path("gguf/q4.gguf"), "Q4_0")
+    results = quantized_adapter("gguf-adapter", "gguf/q4.gguf")
+    change_json(Path("gguf-adapter/adapter_config.json"), base_model_name_or_path="gguf")
+    change_json(Path("gguf-adapter/adapter_base.json"), gguf_file="q4.gguf", zeropoint_format=2)
+    return results
 
 
 def adapter():
@@ -69,7 +101,7 @@ def adapter():
     return uses.stepped(model, optimizer)
 
 
-def bert():
+def new_bert():
     tokenizer = samples.load("plain").tokenizer
     config = {
         "model_type": "bert",
@@ -83,16 +115,38 @@ def bert():
         "hidden_dropout_prob": 0,
         "attention_probs_dropout_prob": 0,
     }
-    model = Bert.from_config(config, tokenizer=tokenizer)
-    model.finetune("topics.jsonl", label_column="topic", steps=2)
+    return Bert.from_config(config, tokenizer=tokenizer)
+
+
+def bert():
+    model = new_bert()
+    model.finetune(write_rows(Path("topics.jsonl"), samples.ROWS), label_column="topic", steps=2)
     model.save_pretrained("bert")
     return uses.of_bert(model)
 
 
-def run(folder, model, data, measure, **settings):
-    history = model.finetune(data, out=folder, **RUN, **settings)
+def encoder(name, model=None):
+    model = model or samples.load(f"{name}/{HEADS.get(name, 'plain')}")
+    model.save_pretrained(name)
+    return uses.of_encoder(model)
+
+
+def run(folder, rows, **settings):
+    kind, base, data, measure = uses.RUNS[folder]
+    model = kind.from_pretrained(base)
+    history = model.finetune(write_rows(Path(data), rows), out=folder, **RUN, **settings)
     stop_after(folder, 3)
     return uses.of_run(measure, model, history)
+
+
+def dpo_run():
+    """It goes on without its base, by the reference log-probabilities that it holds."""
+    model = tiny_model(**LLAMA)
+    model.generation_config = {"max_new_tokens": 4}
+    rows = write_rows(Path("preferences.jsonl"), PREFERENCES)
+    history = model.finetune(rows, out="dpo-run", **RUN, beta=0.2)
+    stop_after("dpo-run", 3)
+    return uses.of_run(uses.of_decoder, model, history)
 
 
 def stop_after(folder, step):
@@ -129,6 +183,22 @@ def graph_run():
     return results
 
 
+def keras_run():
+    """A graph with the layers and metrics of format 2, stopped inside an epoch."""
+    image, text = nn.Input((6, 6, 1), "image"), nn.Input((1,), "text", "string")
+    seen = nn.Conv2DTranspose(2, 2, kernel_regularizer="l2")(nn.Rescaling(2, -1)(image))
+    steps = nn.Conv1D(3, 2, padding="causal")(nn.Reshape((7, 14))(seen))
+    steps = nn.GlobalMaxPooling1D()(nn.AveragePooling1D()(nn.MaxPooling1D()(steps)))
+    (words := nn.TextVectorization(output_sequence_length=3)).adapt(uses.TEXTS)
+    read = nn.Embedding(words.vocabulary_size(), 4, mask_zero=True)(words(text))
+    parts = [steps, nn.GlobalAveragePooling2D()(seen), nn.Bidirectional(nn.LSTM(2))(read)]
+    model = Model([image, text], nn.Dense(1, "sigmoid")(nn.Concatenate()(parts)))
+    model.compile("binary_crossentropy", optim.SGD(lr=0.1), ["precision", nn.metrics.AUC(9)])
+    results = uses.fit_weighted(model, "keras-run")
+    stop_after("keras-run", 4)
+    return results
+
+
 def ddpm():
     model = DDPM((6, 6, 1), widths=(4,))
     model.fit(uses.IMAGES, 3, verbose=False)
@@ -144,64 +214,79 @@ def optimizer(name):
     return uses.fitted_on_points(model)
 
 
-def format1():
-    pairs, topics = write_rows(Path("pairs.jsonl")), write_rows(Path("topics.jsonl"), samples.ROWS)
-    expected = {name: decoder(name) for name in DECODERS if name != "budgets"}
-    expected |= {"adapter": adapter(), "bert": bert()}
-    slots, llama = map(ZeroPoint.from_pretrained, ("slots", "llama"))
-    encoder, labelled = Bert.from_pretrained("bert"), {"lora": 2, "label_column": "topic"}
-    expected |= {
-        "slots-run": run("slots-run", slots, pairs, uses.of_decoder),
-        "lora-run": run("lora-run", llama, pairs, uses.of_decoder, lora=2),
-        "bert-lora-run": run("bert-lora-run", encoder, topics, uses.of_bert, **labelled),
-        "graph-run": graph_run(),
-        "ddpm": ddpm(),
-        **{f"optimizers/{name}": optimizer(name) for name in uses.OPTIMIZERS},
-    }
-    for path in Path().rglob("adapter_config.json"):  # A base is named by its full path.
-        base = json.loads(path.read_text())["base_model_name_or_path"]
-        change_json(path, base_model_name_or_path=Path(base).name)
-    return expected
+ROLES = ["system", "user", "assistant", "user", "assistant"]
+CHATS = [
+    {"messages": [{"role": role, "content": text} for role, text in zip(ROLES, turns, strict=True)]}
+    for turns in (("Be brief", *pair.values(), "More", "No") for pair in PAIRS)
+]
+SENTENCES = [{"text": f"{row['text']} " * 3} for row in samples.ROWS]
+PAIR_COLUMNS = {"text_column": "sentence1", "pair_column": "sentence2", "label_column": "label"}
+SMALL = {"lora": 1, "optimizer": "sgd"}
 
 
-def format2():
-    """It differs for a model with `slot_budgets`, and for quantized weights."""
-    return {"budgets": decoder("budgets"), **quantized()}
+def each(make, *names):
+    return {name: partial(make, name) for name in names}
 
 
-def preferences(folder):
-    """Half a run of DPO, with the reference log-probabilities that it needs to go on."""
-    folder.mkdir()
-    rows, model = write_rows(folder / "rows.jsonl", PREFERENCES), tiny_model(**LLAMA)
-    history = model.finetune(rows, out=folder / "run", steps=4, save_every=2, lr=0.01, beta=0.2)
-    (folder / "run/checkpoints/step-2").rename(folder / "step-2")
-    shutil.rmtree(folder / "run")
-    (folder / "losses.json").write_text(json.dumps([row["loss"] for row in history]) + "\n")
-
-
-def caches(folder):
-    folder.mkdir()
-    for name, (source, dtype) in uses.CACHES.items():
-        model = ZeroPoint.from_pretrained(folder.parent / source)
-        model.prefill(uses.DOCUMENT, model.new_cache(dtype=dtype)).save(folder / name)
+# For each folder, what makes each of its samples. A base comes before what is made from it.
+SAMPLES = {
+    "format1": {
+        **each(decoder, "llama", "qwen2", "qwen3", "gpt2", "slots", "window"),
+        "adapter": adapter,
+        "bert": bert,
+        "slots-run": lambda: run("slots-run", PAIRS),
+        "lora-run": lambda: run("lora-run", PAIRS, lora=2),
+        "bert-lora-run": lambda: run("bert-lora-run", samples.ROWS, lora=2, label_column="topic"),
+        "graph-run": graph_run,
+        "ddpm": ddpm,
+        **{f"optimizers/{name}": partial(optimizer, name) for name in uses.OPTIMIZERS},
+    },
+    "format1-runs": {  # on the other kinds of rows
+        **each(decoder, "llama"),
+        "chat-run": lambda: run("chat-run", CHATS, **SMALL),
+        "text-run": lambda: run("text-run", SENTENCES, **SMALL, seq_len=16, accumulate=2),
+        "encoder": lambda: encoder("encoder", new_bert()),
+        "masked-words-run": lambda: run("masked-words-run", SENTENCES, optimizer="sgd"),
+    },
+    "format2": {
+        **each(decoder, "budgets", *uses.LATER_DECODERS),
+        **each(quantized, "int4", "int8"),
+        "int4-adapter": lambda: quantized_adapter("int4-adapter", "int4"),
+        "gguf-adapter": gguf_adapter,
+        **each(encoder, *uses.LATER_ENCODERS),
+        "contrastive-run": lambda: run("contrastive-run", samples.PAIRS, **SMALL),
+        "pair-run": lambda: run("pair-run", samples.LABELLED_PAIRS, **SMALL, **PAIR_COLUMNS),
+        "dpo-run": dpo_run,
+        "keras-run": keras_run,
+    },
+}
 
 
 def write(folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     os.chdir(folder)
-    expected = {"format1": format1, "format2": format2}[folder.name]()
+    stored = json.loads(file.read_text()) if (file := Path("expected.json")).exists() else {}
+    if not (new := {k: make() for k, make in SAMPLES[folder.name].items() if k not in stored}):
+        return
+    for path in Path().rglob("adapter_config.json"):  # A base is named by its full path.
+        if (base := Path(json.loads(path.read_text())["base_model_name_or_path"])).is_absolute():
+            change_json(path, base_model_name_or_path=base.name)
     lines = [
         f' "{name}": {json.dumps(results, default=lambda x: x.astype(float).round(6).tolist())}'
-        for name, results in expected.items()
+        for name, results in (stored | new).items()
     ]
-    Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_caches(folder):
+    for name, (source, dtype) in uses.CACHES.items():
+        if not (folder / name).exists():
+            model = ZeroPoint.from_pretrained(folder.parent / source)
+            model.prefill(uses.DOCUMENT, model.new_cache(dtype=dtype)).save(folder / name)
 
 
 if __name__ == "__main__":
     os.environ.update(ZEROPOINT_BACKEND="numpy", ZEROPOINT_THREADS="1")
-    for number in range(1, LATEST_FORMAT + 1):
-        if not (folder := Path(__file__).with_name(f"format{number}")).exists():
-            write(folder)
-    for sample in preferences, caches:
-        if not (folder := Path(__file__).with_name(sample.__name__)).exists():
-            sample(folder)
+    for name in SAMPLES:
+        write(Path(__file__).with_name(name))
+    write_caches(Path(__file__).with_name("caches"))

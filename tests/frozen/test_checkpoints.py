@@ -10,12 +10,13 @@ import pytest
 from tests.frozen.uses import CACHES, DOCUMENT, IDS, USES
 from zeropoint import ZeroPoint
 from zeropoint.api import checkpoint
-from zeropoint.hub.layout import LATEST_FORMAT
+from zeropoint.hub.layout import LATEST_FORMAT, LOADERS
+from zeropoint.models.architectures import model_types
 
 HERE = Path(__file__).parent
 EXPECTED = {
-    f"format{number}": json.loads((HERE / f"format{number}/expected.json").read_text())
-    for number in range(1, LATEST_FORMAT + 1)
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(HERE.glob("format*/expected.json"))
 }
 
 
@@ -33,6 +34,13 @@ def check(folder, name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("folder", "name"), [(f, name) for f in EXPECTED for name in EXPECTED[f]])
 def test_it_goes_on_as_if_it_had_never_been_stored(folder, name, backend, tmp_path, monkeypatch):
     check(folder, name, tmp_path, monkeypatch)
+
+
+def test_there_is_a_sample_of_each_format_and_family():
+    configs = [json.loads(path.read_text()) for path in HERE.glob("format*/**/config.json")]
+    configs = [config for config in configs if "model_type" in config]  # and not a pooling's
+    assert {config["zeropoint_format"] for config in configs} == {*range(1, LATEST_FORMAT + 1)}
+    assert {config["model_type"] for config in configs} == {*model_types(), *LOADERS}
 
 
 def test_a_new_format_number_does_not_lock_out_an_old_run(tmp_path, monkeypatch):

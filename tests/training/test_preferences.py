@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -146,14 +145,6 @@ def test_a_short_run_on_much_data_measures_only_its_own_rows(base, tmp_path, mea
         for name in ("run", "whole")
     )
     assert_allclose(lengthened, whole, rtol=1e-5)
-
-
-def test_a_stored_run_goes_on_as_if_it_had_never_stopped(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/frozen/preferences", tmp_path / "frozen")
-    model = ZeroPoint.from_pretrained(folder / "step-2")
-    history = model.finetune(folder / "rows.jsonl", resume=True)
-    expected = json.loads((folder / "losses.json").read_text())
-    assert_allclose([row["loss"] for row in history], expected[2:], atol=3e-4)
 
 
 def test_a_run_that_began_without_dpo_resumes_without_it(base, tmp_path):
