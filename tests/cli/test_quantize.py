@@ -89,6 +89,7 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_folder(folder):
         (("once", "--out", "out"), "in int4 already"),
         (("model", "--out", "out", "--data", "word.txt"), "too few"),
         (("model", "--out", "out", "--sequences", 0), "--sequences must be"),
+        (("model", "--out", "out", "--sequences", 32), "--sequences goes with --data"),
         (("gemma", "--out", "out", "--data", "text.txt"), "can't be calibrated"),
     ]:
         assert message in invoke(*words, succeeds=False).stderr

@@ -1,7 +1,5 @@
-import errno
 import shutil
 
-import gguf
 import numpy as np
 import pytest
 
@@ -130,14 +128,35 @@ def test_what_llama_cpp_would_get_wrong_is_refused_and_no_file_changes(make, mes
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "earlier"
 
 
-def test_a_full_disk_or_a_wrong_name_leaves_nothing(base, tmp_path, monkeypatch):
-    def fail(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("lacking", [1, 9000])
+def test_a_disk_that_fills_even_at_the_last_byte_leaves_the_earlier_file(lacking, tmp_path):
+    resource = pytest.importorskip("resource")
+    export(model := exportable(tie_word_embeddings=True), out := tmp_path / "a.gguf")
+    whole, usual = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - lacking, usual[1]))
+    try:
+        with pytest.raises(ZeroPointError, match="File too large"):
+            export(model, out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert list(tmp_path.iterdir()) == [out] and out.read_bytes() == whole
 
-    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fail)
-    assert "No space" in command("export", base, "--out", tmp_path / "a.gguf", succeeds=False)
+
+def test_a_mistaken_command_leaves_nothing(base, tmp_path):
+    out = "--out", tmp_path / "a.gguf"
     assert "ends in .gguf" in command("export", base, "--out", tmp_path / "a.txt", succeeds=False)
+    assert "goes with --push" in command("export", base, *out, "--private", succeeds=False)
+    for name in "merge", "quantize":
+        assert "zeropoint export" in command(name, base, *out, succeeds=False)
     assert list(tmp_path.iterdir()) == [base]
+
+
+def test_the_file_that_a_model_or_its_base_came_from_is_not_replaced(file, tmp_path):
+    whole, run = file.read_bytes(), tmp_path / "run"
+    ZeroPoint.from_pretrained(file).finetune(PAIRS, out=run, lora=2, steps=1)
+    for model in file, run:
+        assert "would be lost" in command("export", model, "--out", file, succeeds=False)
+    assert file.read_bytes() == whole
 
 
 def test_a_push_adds_the_file_and_loses_nothing(base, hub, tmp_path):

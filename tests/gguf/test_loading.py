@@ -134,6 +134,8 @@ def patch(path, after, skip, new):
         (b"token_embd.weight", 20, b"\x18", r"unknown type, I8 \(token_embd"),
         (b"token_embd.weight", 4, struct.pack("<Q", 2**62), "truncated or damaged"),
         (b"token_embd.weight", 4, struct.pack("<Q", 0), "token_embd.weight is empty"),
+        (b"token_embd.weight", 24, b"\x20", "damaged: token_embd.weight begins at byte"),
+        (b"token_embd.weight", 20, b"\x02", "damaged: .* begins at byte"),
     ],
 )
 def test_a_damaged_header_names_its_fault(after, skip, new, message, file):

@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -9,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from zeropoint.api.language_model import ZeroPoint
+from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
 from zeropoint.base.settings import Settings
 from zeropoint.gguf.blocks import own_type
@@ -18,7 +20,7 @@ from zeropoint.gguf.file import StoredTensor, write_file
 from zeropoint.gguf.source import SAMPLING_KEYS
 from zeropoint.gguf.vocabulary import vocabulary_metadata
 from zeropoint.hub.cards import Card, write_card
-from zeropoint.hub.folders import staged_file
+from zeropoint.hub.folders import checked_path, staged_file
 from zeropoint.hub.layout import CARD
 from zeropoint.kernels.formats import BLOCK, Matrix, QuantizedMatrix
 from zeropoint.models.weights import quantized_as
@@ -33,6 +35,7 @@ def export(model: ZeroPoint, path: str | PathLike[str], kind: str | None = None)
 
     `kind` is "F16", "Q8_0" or "Q4_0". By default it is the smallest that rounds nothing again.
     """
+    _check_source_survives(model, checked_path(path))
     family, config = (
         family_of_model(model.config["model_type"]),
         Settings(model.config, "The model"),
@@ -75,6 +78,16 @@ def export(model: ZeroPoint, path: str | PathLike[str], kind: str | None = None)
     with staged_file(path) as staging:
         write_file(staging, family.name, metadata, tensors)
     return kind
+
+
+def _check_source_survives(model: ZeroPoint, path: Path) -> None:
+    base = model._provenance.base
+    with suppress(OSError):  # Either file may be absent.
+        if base and base.gguf_file and not base.repo_id and path.samefile(base.name):
+            raise ZeroPointError(
+                f"Can't export to {path}: the model's weights come from that file, and would be "
+                "lost. Name another file."
+            )
 
 
 def _kind_for(weight: Parameter, kind: str, kept: str | None) -> str:

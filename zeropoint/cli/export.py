@@ -33,6 +33,8 @@ def command(
 
     if not is_gguf(out) or (path := checked_path(out)).is_dir():
         raise ZeroPointError(f"--out must name a file that ends in .gguf, not {out}.")
+    if flags["private"] and push is None:
+        raise click.UsageError("--private goes with --push.")
     model = load(ZeroPoint)
     kind = export.export(model, path, kind and kind.upper())
     click.echo(printable(f"{out}: {kind}, {size_text(path.stat().st_size)}"))

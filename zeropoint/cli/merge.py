@@ -6,14 +6,15 @@ import click
 
 from zeropoint.api.pretrained import Pretrained
 from zeropoint.base.errors import ZeroPointError
-from zeropoint.cli.options import with_model
+from zeropoint.base.notices import notice
+from zeropoint.cli.options import out_folder_flag, with_model
 from zeropoint.hub.folders import checked_path
 from zeropoint.hub.layout import checkpoint_files
 
 
 @click.command("merge")
 @with_model
-@click.option("--out", required=True, metavar="DIR", help="The folder for the whole model.")
+@out_folder_flag("The folder for the whole model.")
 @click.option("--overwrite", is_flag=True, help="Replace the model or adapter that is in DIR.")
 def command(load: Callable[[], Pretrained], out: str, overwrite: bool) -> None:
     """Add the adapter MODEL to its base's weights, and save a model that needs neither."""
@@ -22,3 +23,4 @@ def command(load: Callable[[], Pretrained], out: str, overwrite: bool) -> None:
     model = load()
     model.merge_adapter()
     model.save_pretrained(out)
+    notice(f"Saved in {out}.")

@@ -14,6 +14,7 @@ from zeropoint.api.pretrained import Pretrained
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.settings import Settings
+from zeropoint.hub.layout import is_gguf
 from zeropoint.inference.sampling import Options
 from zeropoint.kernels.formats import DTYPES
 from zeropoint.models.cache import CACHE_DTYPES
@@ -77,6 +78,16 @@ def with_model(command: Command) -> Command:
         return command(load, **flags)
 
     return run
+
+
+def _not_gguf(context: click.Context, flag: click.Parameter, name: str) -> str:
+    if is_gguf(name):
+        raise click.BadParameter("This writes a folder. For a GGUF file, use `zeropoint export`.")
+    return name
+
+
+def out_folder_flag(meaning: str) -> Callable[[Command], Command]:
+    return click.option("--out", required=True, metavar="DIR", callback=_not_gguf, help=meaning)
 
 
 def _json(context: click.Context, flag: click.Parameter, text: str | None) -> Any:

@@ -4,10 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from zeropoint.api import checkpoint
+from zeropoint.base.checks import option
 from zeropoint.base.notices import size_text
-from zeropoint.cli.options import PathsCommand, base_flag, data_flag, encoding_flag, source_flags
+from zeropoint.cli.options import (
+    PathsCommand,
+    base_flag,
+    data_flag,
+    encoding_flag,
+    out_folder_flag,
+    source_flags,
+)
 from zeropoint.data.files import select_data
 from zeropoint.quantization.run import Plan, quantize_model
 from zeropoint.training.run_folder import RunFolder
@@ -18,7 +27,7 @@ from zeropoint.training.run_folder import RunFolder
 @source_flags
 @base_flag
 @click.option("--bits", type=click.Choice([4, 8]), default=Plan.bits, help="The bits of a weight.")
-@click.option("--out", required=True, metavar="DIR", help="The folder for the quantized model.")
+@out_folder_flag("The folder for the quantized model.")
 @data_flag(required=False)
 @click.option("--text-column", help="The column of plain text.")
 @encoding_flag
@@ -42,6 +51,10 @@ def command(
     With --data, the rounding is calibrated on that text, and loses much less.
     """
     plan, folder = Plan(**flags), RunFolder(out)
+    source_of = click.get_current_context().get_parameter_source
+    for name in "text_column", "encoding", "sequences", "seq_len":
+        if not data and source_of(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option(name)} goes with --data.")
     dataset = select_data(data, "train", encoding) if data else None
     with folder.claimed():
         folder.check_room_for_model(overwrite)

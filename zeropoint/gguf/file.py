@@ -126,7 +126,20 @@ def read_header(path: Path, where: str) -> tuple[dict[str, Any], dict[str, Store
         raise ZeroPointError(
             f"{where} is truncated or damaged ({cause!s:.200}). Get a new copy."
         ) from error
-    return metadata, {tensor.name: _stored(tensor, where) for tensor in reader.tensors}
+    tensors = {tensor.name: _stored(tensor, where) for tensor in reader.tensors}
+    _check_places(tensors, int(reader.data_offset), int(reader.alignment), where)
+    return metadata, tensors
+
+
+def _check_places(tensors: dict[str, StoredTensor], at: int, alignment: int, where: str) -> None:
+    """Tensors lie end to end, as llama.cpp demands. A damaged offset or type breaks that."""
+    for name in sorted(tensors, key=lambda name: tensors[name].offset):
+        if tensors[name].offset != at:
+            raise ZeroPointError(
+                f"{where} is damaged: {name:.80} begins at byte {tensors[name].offset:,}, and "
+                f"should at {at:,}. Get a new copy."
+            )
+        at += gguf.GGUFWriter.ggml_pad(tensors[name].nbytes, alignment)
 
 
 def _value_of(field: gguf.ReaderField) -> Any:
@@ -173,10 +186,14 @@ def write_file(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, stored, values in tensors:
-            writer.write_tensor_data(_encoded(name, values(), stored.kind))
     finally:
         writer.close()
+    with path.open("ab") as stream:  # The writer uses NumPy's tofile, which can miss a full disk.
+        writer.write_padding(stream, stream.tell())
+        for name, stored, values in tensors:
+            written = stream.write(_encoded(name, values(), stored.kind).ravel().data)
+            assert written == stored.nbytes
+            writer.write_padding(stream, written)
 
 
 def _encoded(name: str, values: Matrix, kind: str) -> np.ndarray:
