@@ -84,6 +84,8 @@ def test_a_body_that_is_no_json_object_is_a_400(client, body):
 
 def test_unknown_routes_and_methods(client):
     assert ask(client, "/v1/images", SHORT).status == 404
+    with pytest.raises(openai.NotFoundError, match=r"This server has .*POST /v1/chat/completions"):
+        client.responses.create(model="any", input="Hi")
     assert ask(client, "/v1/completions").status == 405
 
 

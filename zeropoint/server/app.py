@@ -127,7 +127,7 @@ def new_server(models: Models, access: Access, max_queue: int) -> uvicorn.Server
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
         ],
         middleware=middleware,
-        exception_handlers={HTTPException: _leave_to_guard},
+        exception_handlers={HTTPException: _name_the_routes},
         lifespan=routes.lifespan,
     )
     config = uvicorn.Config(
@@ -141,8 +141,11 @@ def new_server(models: Models, access: Access, max_queue: int) -> uvicorn.Server
     return uvicorn.Server(config)
 
 
-def _leave_to_guard(request: Request, error: Exception) -> NoReturn:
-    raise error
+def _name_the_routes(request: Request, error: Exception) -> NoReturn:
+    """Refuse an unknown path or method. The `Guard` sends the refusal."""
+    assert isinstance(error, HTTPException)
+    routes = (f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
+    raise Refusal(f"{error.detail}. This server has {', '.join(routes)}.", error.status_code)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from zeropoint.base.errors import ZeroPointError
@@ -28,8 +27,6 @@ class Refusal(ZeroPointError):
             return error
         if isinstance(error, ZeroPointError):
             return cls(str(error))
-        if isinstance(error, HTTPException):
-            return cls(f"{error.detail}. OpenAI's API is under /v1.", error.status_code)
         logging.getLogger("zeropoint").error("A request failed.", exc_info=error)
         return cls(f"The server failed with {type(error).__name__}. Its log has the cause.", 500)
 
