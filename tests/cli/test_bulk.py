@@ -60,7 +60,7 @@ def test_each_row_is_asked_as_training_would_put_it(bulk, base, tmp_path, caplog
     ]
     write_rows(tmp_path / "rows.jsonl", [row for row, _ in asked])
     bulk("--batch-size", 2, "--min-new-tokens", 4)
-    assert "6 answers reached the limit" in caplog.text
+    assert "6 answers reached the limit" in caplog.text and "Saved 6 rows in" in caplog.text
     model, found = ZeroPoint.from_pretrained(base), rows_of(tmp_path / "out.jsonl")
     assert found[4].pop("original_output") == "mine"
     for written, (row, prompt) in zip(found, asked, strict=True):
@@ -158,6 +158,23 @@ def test_a_file_of_the_users_is_left_alone(bulk, tmp_path, text):
     assert "--overwrite" in bulk(succeeds=False).stderr
     assert "part of the data" in bulk("--overwrite", data="out.jsonl", succeeds=False).stderr
     assert out.read_text() == text
+
+
+def test_json_lines_are_not_written_under_another_formats_name(bulk, tmp_path):
+    assert "ends in .jsonl" in bulk("--out", "out.csv", succeeds=False).stderr
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_evals_batch_size_also_limits_the_answers_in_flight(base, tmp_path, monkeypatch):
+    def engine(self, batch_size, *others, usual=ZeroPoint._engine, **named):
+        sizes.append(batch_size)
+        return usual(self, batch_size, *others, **named)
+
+    sizes, data = [], write_rows(tmp_path / "rows.jsonl")
+    monkeypatch.setattr(ZeroPoint, "_engine", engine)
+    for flags in [], ["--batch-size", 2]:
+        run("eval", base, "--data", data, "--exact-match", *FOUR, *flags)
+    assert sizes == [None, 2]
 
 
 def test_exact_match_counts_the_answers_that_the_model_writes(base, tmp_path):

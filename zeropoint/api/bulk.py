@@ -174,6 +174,7 @@ def write_answers(
             file.write(_line(row))
             file.flush()
     faults.report(total)
+    notice(f"Saved {counted(total, 'row')} in {out}.")
 
 
 def _kept(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from zeropoint.data.files import select_data
 from zeropoint.inference.sampling import Keywords
 from zeropoint.training.config import TrainConfig
 
-_GENERATION = sorted(Keywords.__optional_keys__ - {"batch_size"})  # which is the scoring's
+_GENERATION = sorted(Keywords.__optional_keys__ - {"batch_size"})  # which scoring takes too
 
 
 @click.command("eval", cls=PathsCommand)
@@ -58,6 +58,7 @@ def command(
     results = model._evaluate(data, config)
     if exact_match:
         columns = Columns(config.text_column, config.prompt_column, config.completion_column)
+        options["batch_size"] = flags["batch_size"]
         rows = select_data(data, "test", config.encoding)
         results["exact_match"] = bulk.exact_match(model, rows, columns, options, variables)
     width = max(13, *map(len, results)) + 2

@@ -89,9 +89,12 @@ def _answer_rows(
     from zeropoint.api import bulk  # A single prompt needn't wait for these.
     from zeropoint.data.columns import Columns
     from zeropoint.data.files import select_data
+    from zeropoint.data.folders import FORMATS
 
     if out is None:
         raise click.UsageError("--data needs --out, a JSONL file for the results.")
+    if FORMATS.get(out.suffix.lower()) != "json":
+        raise ZeroPointError(f"--out must name a file that ends in .jsonl, not {out}.")
     if any(checked_path(out).resolve().is_relative_to(checked_path(x).resolve()) for x in data):
         raise ZeroPointError(f"{out} would be a part of the data. Give --out another place.")
     rows, columns = select_data(data, "test", encoding), Columns(text_column, prompt_column)
