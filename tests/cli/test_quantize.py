@@ -71,6 +71,13 @@ def test_calibration_brings_the_model_nearer_on_such_text(folder):
     assert calibrated < 0.8 * plain
 
 
+def test_data_that_is_short_of_the_sequences_gets_a_notice(folder, caplog):
+    invoke("model", "--out", "enough", "--data", "text.txt", *FEW)
+    assert "short of" not in caplog.text
+    invoke("model", "--out", "short", "--data", "text.txt", "--sequences", 200, "--seq-len", 32)
+    assert "short of the 6,400" in caplog.text
+
+
 def test_an_adapter_is_merged_before_the_rounding(folder):
     model = ZeroPoint.from_pretrained("model")
     before = model(ids := random_ids(2, 9)).data

@@ -24,7 +24,8 @@ from zeropoint.base.notices import notice
 from zeropoint.hub import client
 from zeropoint.hub.cards import addressed_to, is_based_on
 from zeropoint.hub.client import Token
-from zeropoint.hub.layout import ADAPTER_CONFIG, CARD, CONFIG, is_resume_file
+from zeropoint.hub.folders import checked_path
+from zeropoint.hub.layout import ADAPTER_CONFIG, CARD, CONFIG, is_gguf, is_resume_file
 from zeropoint.hub.ownership import Digests, Remote, describe, digests_of
 from zeropoint.hub.source import Source, open_source
 from zeropoint.hub.upload import Upload, check_no_token, gather
@@ -69,6 +70,8 @@ def push_folder(
     checks.instance("revision", revision, str | None, "a string")
     checks.instance("commit_message", commit_message, str | None, "a string")
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
+    if is_gguf(Path(folder).name) and checked_path(folder).is_file():
+        raise ZeroPointError(f"{folder} is no folder. `zeropoint export --push` publishes GGUF.")
     upload = gather(source := open_source(Path(folder)), with_optimizer)
     options = (private, token, overwrite, revision or DEFAULT_REVISION, create_pr)
     return _push(upload, repo_id, title, *options, source=source)

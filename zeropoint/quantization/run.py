@@ -141,6 +141,11 @@ def _read(model: ZeroPoint, data: Data, plan: Plan) -> tuple[np.ndarray, np.ndar
     numbers = kept.size * sum(sum(layer.weight.shape) for layer in layers) + 10 * widest**2
     require_memory(4 * numbers, "Calibration", f"Lower {checks.option('sequences')}.")
     notice(f"Calibrating on {kept.size:,} tokens.")
+    if len(kept) < plan.sequences:
+        notice(
+            f"The data is short of the {plan.sequences * length:,} that were asked for. With more, "
+            "both the rounding and its measures are more reliable."
+        )
     return kept, held_out
 
 
