@@ -61,7 +61,7 @@ def schema(rng: random.Random, depth: int) -> dict[str, Any]:
     record = {"type": "object", "properties": dict(zip(keys, parts, strict=True))}
     tagged = [
         {"type": "object", "properties": {"kind": {"const": n}, "value": x}, "required": ["kind"]}
-        for n, x in enumerate(parts)
+        for n, x in zip(keys, parts, strict=True)
     ]
     return rng.choice(
         [

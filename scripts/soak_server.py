@@ -65,7 +65,7 @@ class Clients:
                 if min(margins) > 1e-3:  # Rounding could tip a near-tie either way.
                     body = {"model": name, "messages": messages, "max_tokens": len(margins)}
                     self.cases.append((body, reply.text))
-        self.texts = [" ".join(rng.choices(["the", "cat", "sat", "a"], k=9)) for _ in range(50)]
+        self.texts = [" ".join(rng.choices(["the", "cat", "sat", "a"], k=5)) for _ in range(50)]
         self.vectors = Bert.from_pretrained(ENCODER).embed(self.texts)
 
     def whole(self, server: Server, rng: random.Random) -> None:
@@ -152,11 +152,9 @@ def soak(server: Server, clients: Clients, arguments: argparse.Namespace) -> lis
     time.sleep(1)
     with server.ask("/health") as response:
         left = json.load(response)["queue"]
-    tenths = [median(part) for part in np.array_split(sizes, 10)]
+    tenths = [float(median(part)) for part in np.array_split(sizes, 10)]
     print(f"{len(done):,} requests: {dict(Counter(done))}")
-    print(
-        f"Wrong replies and errors: {len(faults)}. Longest wait: {longest} s. Places held: {left}."
-    )
+    print(f"Faults: {len(faults)}. Longest wait: {longest} s. Places held: {left}.")
     print("Resident MB in each tenth:", *(f"{size:.1f}" for size in tenths))
     faults += ["A client hung."] * (longest >= 60) + ["A place was not freed."] * (left > 0)
     return faults + ["Memory grew."] * (tenths[-1] > 1.05 * tenths[2])
