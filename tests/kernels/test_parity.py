@@ -33,7 +33,7 @@ def normal(*shape):
 
 def linear_cases():
     sizes = [
-        (61, 592, 144),
+        (61, 1088, 192),
         (1, 64, 37),
         (1, 32, 1),
         (2, 32, 5),
@@ -179,7 +179,7 @@ CASES = {
     "cached_token_shift": [(normal(2, 1, 7, 5), normal(4), normal(2, 4, 5), np.array([0, 1]))],
     "linear_input_gradient": [
         (normal(rows, outputs), quantize(normal(outputs, width) / 9, dtype))
-        for rows, outputs, width in ((61, 592, 144), (1, 16, 16), (3, 9, 32))
+        for rows, outputs, width in ((61, 1088, 192), (1, 16, 16), (3, 9, 32))
         for dtype in DTYPES.values()
     ],
     "dequantize_into": [

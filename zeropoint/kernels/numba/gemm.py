@@ -2,7 +2,7 @@
 
 BLAS would have a BF16 matrix widened in memory, and then pack it into the order that its
 inner loop reads. Here it is widened straight into that order: panels as wide as two registers,
-against which six rows at a time keep twelve registers of sums.
+against which six rows at a time keep twelve registers of sums. AVX-512 has room for twice as many.
 """
 
 from typing import Any
@@ -24,8 +24,9 @@ from zeropoint.kernels.numba.simd import (
 
 SUITS_THIS_CPU = "+avx2" in FEATURES  # It is untried on others.
 
-WIDTH = 32 if "+avx512f" in FEATURES else 16  # Both sides of the matrix must be multiples of this.
-_DEPTH, _COLUMNS = 576, 8 * WIDTH  # The panels in use at once fill about half of a core's cache.
+# Both sides of the matrix must be multiples of WIDTH.
+WIDTH, _DEPTH = (64, 1024) if "+avx512f" in FEATURES else (16, 576)
+_COLUMNS = 128  # The panels in use at once fill about half of a core's cache.
 
 
 @compiled
