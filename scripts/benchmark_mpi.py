@@ -1,7 +1,6 @@
 """The figures of docs/mpi.md. Run it on an idle machine, as
 
-mpiexec -n 2 python scripts/benchmark_mpi.py speed
-mpiexec -n 2 python scripts/benchmark_mpi.py network
+mpiexec -n 2 python scripts/benchmark_mpi.py
 """
 
 import argparse
@@ -24,8 +23,6 @@ from zeropoint.training.objectives.base import token_bytes
 from zeropoint.training.workers import LossOutput
 
 LENGTH = 256
-MACHINES = (2, 4, 8, 16, 32, 64)
-GIGABITS = (1, 10)
 
 
 def new_loop(model: ZeroPoint, batch: int, ranks: ProcessGroup) -> Loop:
@@ -79,36 +76,13 @@ def speed(ranks: ProcessGroup, repeats: int) -> list[list[Any]]:
     return table
 
 
-def network(ranks: Any, repeats: int) -> list[list[Any]]:
-    """Measure the time and the bytes of a step, and estimate from them how machines would do."""
-    table: list[list[Any]] = [["Trained", "Step", "Sent", "Link", *MACHINES]]
-    for name in ("LoRA", "All weights"):
-        model = ZeroPoint.from_pretrained(workloads.MODEL)
-        if name == "LoRA":
-            model.add_adapter(**workloads.LORA)
-        loop = new_loop(model, 4, ALONE)
-        seconds = np.median([step_seconds(loop, 1, ranks.size) for _ in range(repeats + 1)][1:])
-        loop = new_loop(model, ranks.size, ranks)  # The bytes don't depend on the batch.
-        step_seconds(loop, 1, 1)  # The first run also sends out the weights.
-        before = ranks.bytes_sent
-        step_seconds(loop, 1, 1)
-        sent = np.mean(ranks.gather("counting bytes", ranks.bytes_sent - before))
-        # Each of n machines sends the part (n - 1) / n of the gradients, and as much of weights.
-        bits = [8 * sent * (1 - 1 / n) / (1 - 1 / ranks.size) for n in MACHINES]
-        for rate in GIGABITS:
-            shares = [f"{seconds / (seconds + count / (rate * 1e9)):.1%}" for count in bits]
-            table.append([name, f"{seconds:.1f} s", size_text(sent), f"{rate} Gbit/s", *shares])
-    return table
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figure", choices=["speed", "network"])
     parser.add_argument("--repeats", type=int, default=5)
     arguments, ranks = parser.parse_args(), world()
     if ranks.size == 1:
         sys.exit("Start this with mpiexec -n 2.")
-    head, *rows = {"speed": speed, "network": network}[arguments.figure](ranks, arguments.repeats)
+    head, *rows = speed(ranks, arguments.repeats)
     for row in [head, ["---"] * len(head), *rows] if ranks.rank == 0 else []:
         print("|", " | ".join(map(str, row)), "|")
 
