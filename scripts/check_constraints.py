@@ -14,8 +14,9 @@ import sys
 from collections import Counter
 from typing import Any
 
-import jsonschema
 from benchmarks.workloads import MODEL, small_llama
+from jsonschema import Draft202012Validator as Validator
+from jsonschema import ValidationError
 
 from zeropoint import ZeroPoint
 
@@ -85,6 +86,8 @@ def main() -> None:
     parser.add_argument("--model", help="a chat model to use in place of the random one")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if unchecked := set(FORMATS) - set(Validator.FORMAT_CHECKER.checkers):
+        sys.exit(f"To check {', '.join(sorted(unchecked))}, install jsonschema[format-nongpl].")
     model, bias = ZeroPoint.from_pretrained(arguments.model or MODEL), None
     if not arguments.model:
         config = small_llama(32, 49152) | {"num_hidden_layers": 1}
@@ -95,7 +98,7 @@ def main() -> None:
     while counts["valid"] + counts["invalid"] < arguments.samples:
         wanted = schema(rng, rng.randint(1, 3)) | {"$defs": {"tree": TREE}}
         schemas.add(json.dumps(wanted))
-        judge = jsonschema.Draft202012Validator(wanted, format_checker=jsonschema.FormatChecker())
+        judge = Validator(wanted, format_checker=Validator.FORMAT_CHECKER)
         chats = [
             [{"role": "user", "content": "Give a short example in JSON."}]
         ] * SAMPLES_OF_A_SCHEMA
@@ -107,7 +110,7 @@ def main() -> None:
             try:
                 judge.validate(json.loads(reply.text))
                 counts["valid"] += 1
-            except (ValueError, jsonschema.ValidationError) as error:
+            except (ValueError, ValidationError) as error:
                 counts["invalid"] += 1
                 print(f"{reply.text!r}: {error!s:.300}")
     print(f"{len(schemas)} different schemas: {dict(counts)}")
