@@ -1,5 +1,6 @@
 """From replies to the JSON of a completion, whole or as server-sent events."""
 
+import asyncio
 import json
 import secrets
 import string
@@ -45,6 +46,7 @@ class Answer(ABC):
             async for index, delta in self._job:
                 if delta.text or delta.reasoning or delta.logprobs or delta.finish_reason:
                     yield _event(head | {"choices": [self._choice(index, delta)]})
+                    await asyncio.sleep(0)  # A backlog mustn't hide that the client has left.
         except Exception as error:  # The status has been sent, so the error goes in the stream.
             yield _event(Refusal.of(error).body())
             return
