@@ -233,7 +233,9 @@ def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) ->
         FORMAT_KEY: FORMAT,
     }
     if base.gguf_file:
-        notes |= {"gguf_file": base.gguf_file, FORMAT_KEY: 2}
+        notes["gguf_file"] = base.gguf_file
+    if base.gguf_file or Path(base.name).is_file():
+        notes[FORMAT_KEY] = 2
     write_json(folder / ADAPTER_CONFIG, config)
     write_json(folder / ADAPTER_BASE, notes)
     trained = _parameters(layers) | _head_parameters(model, spec.names, heads)

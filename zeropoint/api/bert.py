@@ -337,7 +337,7 @@ class Bert(BertNetwork, Pretrained):
             return Classification(self, tokenizer)
         if given.pair_column and self.classifier is not None:
             return Classification(self, tokenizer)
-        if given.pair_column or pairs.recognise(names):
+        if given.pair_column or (pairs.recognise(names) and "text" not in names):
             embedder = self._sentence_files.embedder()
             return Contrastive(self, tokenizer, embedder, self._sentence_files.spell_out)
         return (MaskedWords if self.classifier is None else Classification)(self, tokenizer)

@@ -40,6 +40,11 @@ def test_the_loss_is_against_all_other_texts_with_the_models_prompts():
     assert (found["loss"], found["rows"]) == (pytest.approx(loss_of(anchors, candidates), 1e-4), 8)
 
 
+def test_rows_with_a_column_of_plain_text_are_for_masked_words():
+    rows = [row | {"text": row["anchor"] * 4} for row in PAIRS]
+    assert "perplexity" in load("words")._evaluate(rows, TrainConfig())
+
+
 def test_a_text_is_no_negative_for_what_it_is_paired_with():
     model, pairs = load("plain"), [("a", "b"), ("a", "c"), ("d", "b"), ("e", "d")]
     anchors, positives = map(model.embed, zip(*pairs, strict=True))
