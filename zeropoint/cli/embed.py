@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import click
-import numpy as np
+from numpy.lib import format as npy
 
 from zeropoint.api.bert import Bert
 from zeropoint.base.errors import ZeroPointError
@@ -43,5 +43,7 @@ def command(
     texts = read_row_texts(select_data(data, encoding=encoding), text_column)
     with staged_file(out) as staging, staging.open("wb") as file:  # A bad path shows at once.
         vectors = load(Bert).embed(texts, prompt, prompt_name)
-        np.save(file, vectors)
+        # np.save can miss a disk that fills at the last bytes.
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(vectors))
+        file.write(vectors.data)
     notice(f"Saved an array of shape {vectors.shape} in {out}.")

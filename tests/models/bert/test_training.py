@@ -155,12 +155,23 @@ def test_embed_writes_a_row_for_each_row_and_keeps_an_earlier_file(tmp_path):
     assert [*out.parent.iterdir()] == [out]
 
 
+def test_embed_notices_a_disk_that_fills_at_the_last_byte(tmp_path):
+    resource, out = pytest.importorskip("resource"), tmp_path / "vectors.npy"
+    command = ["embed", REFERENCES / "plain", "--data", write_rows(tmp_path / "a.jsonl", ROWS)]
+    invoke(*command, "--out", out)
+    whole, usual = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 1, usual[1]))
+    try:
+        assert "File too large" in invoke(*command, "--out", out, "--overwrite").stderr
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert out.read_bytes() == whole
+
+
 def test_embed_removes_what_a_killed_run_left(tmp_path):
     out = tmp_path / "new" / "vectors.npy"
     command = ["embed", REFERENCES / "plain", "--data", write_rows(tmp_path / "a.jsonl", ROWS)]
-    dies = (
-        "import os, numpy, zeropoint.cli; numpy.save = lambda *_: os._exit(9); zeropoint.cli.main()"
-    )
+    dies = "import os, zeropoint.cli as c; os.replace = lambda *_: os._exit(9); c.main()"
     assert subprocess.run([sys.executable, "-c", dies, *command, "--out", out]).returncode == 9
     assert invoke(*command, "--out", out).exit_code == 0 and [*out.parent.iterdir()] == [out]
 
