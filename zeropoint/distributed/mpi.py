@@ -61,14 +61,13 @@ def join() -> ProcessGroup:
 
 
 class MpiGroup(ProcessGroup):
-    """All the processes of the job. `bytes_sent` counts what this one has sent of arrays."""
+    """All the processes of the job."""
 
     def __init__(self, mpi: ModuleType, timeout: float) -> None:
         self._mpi, self._timeout = mpi, timeout
         # Two communicators, so that a failed rank's error is never matched with the others' arrays.
         self._control, self._arrays = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
         self.rank, self.size = self._control.rank, self._control.size
-        self.bytes_sent = 0
         self._is_waiting = False  # stays true if a wait is broken off, after which MPI is unusable
         self._all_know = False  # whether the latest sync ended in an error on every rank
         host = socket.gethostname()
@@ -114,14 +113,14 @@ class MpiGroup(ProcessGroup):
 
     def broadcast(self, array: np.ndarray, source: int = 0) -> None:
         for part in _messages(array):
-            self._transfer(self._arrays.Ibcast(part, source), part.nbytes * (source == self.rank))
+            self._transfer(self._arrays.Ibcast(part, source))
 
     def send(self, array: np.ndarray, source: int, target: int) -> None:
         for part in _messages(array) if source != target else ():
             if source == self.rank:
-                self._transfer(self._arrays.Isend(part, target), part.nbytes)
+                self._transfer(self._arrays.Isend(part, target))
             else:
-                self._transfer(self._arrays.Irecv(part, source), 0)
+                self._transfer(self._arrays.Irecv(part, source))
 
     def all_to_all(
         self, sent: np.ndarray, sizes: Sequence[int], received: np.ndarray, size: int
@@ -129,11 +128,11 @@ class MpiGroup(ProcessGroup):
         out, back = list(sizes), [size] * self.size
         out[self.rank] = back[self.rank] = 0
         request = self._arrays.Ialltoallv(_rows(sent, out), _rows(received, back))
-        self._transfer(request, sum(out) * sent.itemsize)
+        self._transfer(request)
 
     def all_gather(self, rows: np.ndarray, sizes: Sequence[int]) -> None:
         request = self._arrays.Iallgatherv(self._mpi.IN_PLACE, _rows(rows, sizes))
-        self._transfer(request, sizes[self.rank] * rows.itemsize * (self.size - 1))
+        self._transfer(request)
 
     def _sync(self, what: str, value: Any, seconds: float) -> list[tuple[str, Any]]:
         self._wait(self._control.Ibarrier(), seconds, f"while {what}", may_sleep=True)
@@ -181,9 +180,8 @@ class MpiGroup(ProcessGroup):
         self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
-    def _transfer(self, request: Any, bytes_sent: int) -> None:
+    def _transfer(self, request: Any) -> None:
         self._wait(request, self._timeout, "while exchanging arrays", may_sleep=False)
-        self.bytes_sent += bytes_sent
 
     def _wait(self, request: Any, seconds: float, when: str, may_sleep: bool) -> None:
         """MPI's own wait would take a whole core, hold back signals and never give up."""
