@@ -9,6 +9,7 @@ from tests.hub.samples import snapshot
 from tests.tiny import PAIRS, change_json, tiny_model
 from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, ZeroPointError, load_optimizer, nn
 from zeropoint.conversion.assembly import assemble
+from zeropoint.hub.layout import format_of
 from zeropoint.hub.push import push_folder
 
 BERT = Path(__file__).parents[1] / "models/bert/references/labels"
@@ -74,3 +75,40 @@ def test_a_later_checkpoint_is_not_passed_over_for_an_older_one(tmp_path):
     change_json(tmp_path / "trainer_state.json", zeropoint_format=3)
     with pytest.raises(ZeroPointError, match=UPGRADE):
         tiny_model().finetune(PAIRS, out=tmp_path, steps=4, resume=True)
+
+
+def saved_format(model, folder):
+    model.save_pretrained(folder)
+    return json.loads((folder / "config.json").read_text())["zeropoint_format"]
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4}
+LENGTH = "original_max_position_embeddings"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "number"),
+    [
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 1),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, 2),
+        ("llama", {"rope_scaling": LLAMA3 | {LENGTH: 16}, LENGTH: 16}, 1),
+        ("llama", {"rope_scaling": LLAMA3 | {LENGTH: 16}, LENGTH: 8}, 2),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 4}, 1),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4}, 2),
+        ("gpt2", {"scale_attn_weights": True}, 1),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, 2),
+    ],
+)
+def test_only_settings_that_the_first_release_lacks_get_format_2(
+    model_type, config, number, tmp_path
+):
+    assert saved_format(tiny_model(model_type, **config), tmp_path) == number
+
+
+def test_so_do_taggers_and_embedders_with_later_parts(tmp_path):
+    assert saved_format(Bert.from_pretrained(BERT.with_name("tagger")), tmp_path / "tagger") == 2
+    embedder = Bert.from_pretrained(BERT.with_name("sentences"))
+    assert embedder._spec.tensors and saved_format(embedder, tmp_path / "dense") == 2
+    for width, number in (None, 1), (4, 2):
+        files = {"config_sentence_transformers.json": {"truncate_dim": width}}
+        assert format_of({"model_type": "bert"}, files) == number

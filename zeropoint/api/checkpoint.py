@@ -336,7 +336,7 @@ def write(
             spec.stored_config(dtype),
         )
         write_tensors(staging, tensors, max_shard_size=max_shard_size)
-        write_json(staging / CONFIG, config | {FORMAT_KEY: format_of(config)})
+        write_json(staging / CONFIG, config | {FORMAT_KEY: format_of(config, spec.files)})
     for name, values in spec.files.items():
         (staging / name).parent.mkdir(exist_ok=True)
         write_json(staging / name, values)

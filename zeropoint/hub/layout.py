@@ -8,7 +8,7 @@ from typing import Any
 from zeropoint.base.errors import ZeroPointError
 
 FORMAT = 1  # what is written, unless a reader of this format would misread it
-LATEST_FORMAT = 2  # adds slot_budgets, more families, quantized weights, and a GGUF file as a base
+LATEST_FORMAT = 2
 FORMAT_KEY = "zeropoint_format"
 CARD = "README.md"
 CONFIG = "config.json"
@@ -35,7 +35,17 @@ LOADERS = {
     "zeropoint_model": "Model.load",
 }
 
-_FIRST_TYPES = ("bert", "gpt2", "llama", "qwen2", "qwen3", "zeropoint")  # those that format 1 has
+# The families that format 1 has, and the keys for which it has only one value.
+_FIRST_TYPES = ("bert", "gpt2", "llama", "qwen2", "qwen3", "zeropoint")
+_FIRST_VALUES = {
+    "slot_budgets": None,
+    "use_sliding_window": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "include_prompt": True,
+    "truncate_dim": None,
+}
+_FIRST_LENGTH = "original_max_position_embeddings"  # It is read from RoPE's section alone.
 # One safetensors file, one of its shards, or their index.
 _TENSORS = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
 _MODEL_FILE = re.compile(
@@ -93,10 +103,21 @@ def quantized_dtype(config: Mapping[str, Any]) -> str | None:
     return next((dtype for dtype in ("int8", "int4") if stated == quantization_config(dtype)), None)
 
 
-def format_of(config: Mapping[str, Any]) -> int:
-    """The earliest format that can hold a model with this config."""
-    is_later = config.get("slot_budgets") is not None or config["model_type"] not in _FIRST_TYPES
-    return 2 if is_later or quantized_dtype(config) else FORMAT
+def format_of(config: Mapping[str, Any], files: Mapping[str, Any] | None = None) -> int:
+    """The earliest format that can hold a model with this config, and these further JSON files."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope_type, length = rope.get("rope_type") or rope.get("type"), _FIRST_LENGTH
+    parts = [config, *(x for x in (files or {}).values() if isinstance(x, dict))]
+    later = (
+        config["model_type"] not in _FIRST_TYPES,
+        quantized_dtype(config),
+        any(part.get(key) not in (None, x) for part in parts for key, x in _FIRST_VALUES.items()),
+        rope_type not in (None, "default", "linear", "llama3"),
+        rope_type == "llama3" and config.get(length) not in (None, rope.get(length)),
+        any(name.endswith("ForTokenClassification") for name in config.get("architectures") or ()),
+        any(DENSE_FOLDER in name for name in files or ()),
+    )
+    return 2 if any(later) else FORMAT
 
 
 def check_format(config: dict[str, Any], where: str) -> None:
