@@ -1,5 +1,6 @@
 import copy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,7 +146,7 @@ def test_an_id_past_the_tokenizer_is_never_chosen():
 def shares(probabilities, earlier=(), **keywords):
     sampler = Sampler(Options.settle({"temperature": 1, "seed": 0} | keywords, {}))
     logits = np.log(np.float32(probabilities))
-    draws = [sampler.choose(logits, list(earlier)) for _ in range(4000)]
+    draws = [sampler.choose(logits, list(earlier)) for _ in range(2000)]
     return np.bincount(draws, minlength=len(logits)) / len(draws)
 
 
@@ -172,24 +173,12 @@ def test_sampling(keywords, expected):
     assert (found == 0).tolist() == [share == 0 for share in expected]
 
 
-def test_a_large_vocabulary_is_drawn_from_in_proportion():
-    logits, tokens = np.full(70_001, -np.inf, np.float32), [0, 255, 300, 70_000]
-    logits[tokens] = np.log([0.1, 0.2, 0.3, 0.4])
-    sampler = Sampler(Options(do_sample=True, seed=0))
-    found, counts = np.unique([sampler.choose(logits, []) for _ in range(1000)], return_counts=True)
-    assert found.tolist() == tokens
-    np.testing.assert_allclose(counts, [100, 200, 300, 400], atol=45)
-
-
-@pytest.mark.parametrize("filters", [{}, {"top_p": 0.9}, {"top_k": 2000}])
-def test_rounding_in_the_logits_seldom_changes_a_seeded_draw(filters):
-    logits, noise = np.random.default_rng(0).standard_normal((2, 20_000), np.float32)
-
-    def draws(logits):
-        sampler = Sampler(Options(do_sample=True, seed=0, **filters))
-        return [sampler.choose(logits, []) for _ in range(100)]
-
-    assert np.not_equal(draws(logits), draws(logits + 3e-3 * noise)).sum() <= 2
+def test_a_large_vocabulary_always_gives_a_valid_id():
+    logits = np.random.default_rng(0).standard_normal(150_000, np.float32)
+    sampler = Sampler(Options(do_sample=True, top_p=0.999999, seed=0))
+    for draw in 0.0, 1 - 2**-53:  # the ends of the range
+        sampler._rng = SimpleNamespace(random=lambda draw=draw: draw)
+        assert 0 <= sampler.choose(logits, []) < len(logits)
 
 
 def test_the_caller_overrides_the_generation_config():

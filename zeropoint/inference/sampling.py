@@ -283,10 +283,8 @@ class Sampler:
         if self._rng is None:
             return int(scores.argmax())
         tokens, weights = self._candidates(scores)
-        if tokens is not None:  # A token's noise must not depend on which others were kept.
-            kept, weights = weights, np.zeros_like(scores)
-            weights[tokens] = kept
-        return _draw(weights, self._rng)
+        index = _draw(weights, 1 - self._rng.random())
+        return index if tokens is None else int(tokens[index])
 
     def _candidates(self, scores: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that pass the filters, or None for all, and their weights, of at most 1."""
@@ -320,13 +318,16 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     return heavy[: weights[heavy].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
 
 
-def _draw(weights: np.ndarray, rng: np.random.Generator) -> int:
-    """An index, with a chance in proportion to its weight, by the Gumbel-max trick.
+def _draw(weights: np.ndarray, share: float) -> int:
+    """Where the running sum of `weights` reaches a `share`, above 0, of their total.
 
-    Rounding in the weights changes the winner only at a near-tie, whereas in a running sum it
-    would shift every later index. Noise for a whole vocabulary is slow, so a block is drawn first.
+    A running sum of a whole vocabulary is slow, so the block is found first.
     """
-    if len(weights) > _BLOCK:
-        start = _BLOCK * _draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rng)
-        return start + _draw(weights[start : start + _BLOCK], rng)
-    return int((weights * np.exp(rng.gumbel(size=len(weights)))).argmax())
+    if len(weights) <= _BLOCK:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted(share * totals[-1]))
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    totals = sums.cumsum(dtype=np.float64)
+    block = int(totals.searchsorted(target := share * totals[-1]))
+    rest = (target - (totals[block - 1] if block else 0)) / sums[block]
+    return block * _BLOCK + _draw(weights[block * _BLOCK :][:_BLOCK], min(rest, 1))
