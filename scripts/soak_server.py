@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
@@ -118,6 +119,21 @@ def words(rng: random.Random, count: int) -> str:
     return " ".join("".join(letters(k=rng.randint(1, 6))) for _ in range(count))
 
 
+def fill_word_caches(server: Server) -> None:
+    """The tokenizers library keeps 10,000 words for each model and thread: 38 MB in all here.
+
+    The clients would take many minutes to fill them, which would look like a leak.
+    """
+
+    def ask(number: int) -> None:
+        body = {"model": NAMES[number % len(NAMES)], "prompt": words(random.Random(number), 3000)}
+        with server.ask(TEXT, body) as response:
+            assert response.status == 400  # It is too long, which takes tokenizing to know.
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(ask, range(300)))
+
+
 def soak(server: Server, clients: Clients, arguments: argparse.Namespace) -> list[str]:
     """Print what happened, and return what went wrong."""
     acts = [clients.whole, clients.streamed] * 2 + [clients.constrained, clients.embedding]
@@ -169,6 +185,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         clients = Clients()
         with started([*ZEROPOINT, *NAMES, ENCODER]) as server:
+            fill_word_caches(server)
             faults = soak(server, clients, arguments)
     faults += [f"SIGTERM gave {server.process.returncode}."] * bool(server.process.returncode)
     sys.exit("\n".join(faults[:20]) or None)
