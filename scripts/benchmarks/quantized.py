@@ -67,11 +67,13 @@ def laptop(bench: Bench) -> Findings:
         ratio = own.median / theirs.median
         yield f"1.7B in int4, to the first token: {own} s, {ratio:.2f} of llama.cpp's {theirs} s."
         rows.write_text(" ".join(map(str, range(4000))))
-        tuning = ["--lora", "8", "--seq-len", "512", "--batch-size", "4", "--steps", "2"]
+        tuning = ["--lora", "8", "--seq-len", "512", "--batch-size", "4", "--steps", "1"]
+        tuning = ["finetune", saved, *tuning, "--data", rows, "--out", f"{folder}/x", "--overwrite"]
         commands = {
             "chat": ["chat", saved],
             "chat, rounded on loading": ["chat", repo, "--dtype", "int4"],
-            "LoRA on 4 x 512": ["finetune", saved, *tuning, "--data", rows, "--out", f"{folder}/x"],
+            "LoRA on 4 x 512": tuning,
+            "the same with --recompute": [*tuning, "--recompute"],
         }
         for name, words in commands.items():
             peak = processes.peak_of([sys.executable, "-m", "zeropoint", *words], "Explain rain.\n")

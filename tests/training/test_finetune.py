@@ -14,7 +14,7 @@ from zeropoint import ZeroPoint, ZeroPointError
 from zeropoint.base import machine
 from zeropoint.base.threads import using_threads
 from zeropoint.nn.module import watching
-from zeropoint.training.batches import RowBatches
+from zeropoint.training.batches import Memory, RowBatches
 from zeropoint.training.config import TrainConfig
 from zeropoint.training.run_folder import RunFolder
 
@@ -169,6 +169,20 @@ def test_a_run_inside_its_data_folder_is_not_read_as_data(tmp_path):
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with RunFolder(tmp_path).claimed(), pytest.raises(ZeroPointError, match="Another run"):
         trained(out=tmp_path)
+
+
+def test_a_run_that_fits_only_by_recomputing_does_so(monkeypatch, tmp_path, caplog):
+    def recomputes(name, free, **settings):
+        monkeypatch.setattr(machine, "free_memory", lambda: free)
+        tiny_model(num_hidden_layers=12).finetune(rows, out=tmp_path / name, steps=1, **settings)
+        state = json.loads((tmp_path / name / "trainer_state.json").read_text())
+        return state["run"]["recipe"].get("recompute")
+
+    rows, needs, fits = [{"text": "a few words " * 4}] * 4, [], Memory.fits
+    monkeypatch.setattr(Memory, "fits", lambda *x: needs.append(sum(x[0][1:])) or fits(*x))
+    assert recomputes("roomy", 10**12) is None and "is slower" not in caplog.text
+    assert recomputes("tight", needs[0] - 1) and "is slower" in caplog.text
+    assert recomputes("told", needs[0] - 1, recompute=False) is False
 
 
 def test_a_run_that_cannot_fit_is_refused_and_leaves_the_model_alone(monkeypatch):

@@ -265,7 +265,12 @@ training_flags = together(
     _flag("--optimizer", str, "adamw, sgd, or another of zeropoint.optim.", "adamw"),
     _flag("--weight-decay", float, "Decoupled decay of the matrices.", f"0; {_PRESETS}"),
     _flag("--schedule", str, "How the rate falls: cosine or linear.", "cosine"),
-    click.option("--recompute", is_flag=True, default=None, help="Trade time for memory."),
+    click.option(
+        "--recompute",
+        is_flag=True,
+        default=None,
+        help="Trade time for memory.  [default: if the run wouldn't fit otherwise]",
+    ),
     _flag("--seed", int, "Fixes the shuffling, dropout and new weights.", 0),
     paths_flag("--val-data", False, "Files to validate on."),
     _flag(

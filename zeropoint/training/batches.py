@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from zeropoint.base import machine
 from zeropoint.base.checks import option
-from zeropoint.base.machine import require_memory
 from zeropoint.base.threads import thread_count
 from zeropoint.distributed.group import ProcessGroup
 from zeropoint.nn import Module, Parameter
@@ -83,14 +83,39 @@ class Footprint:
     thread_bytes: int  # and what each thread needs besides
 
 
-def check_memory(
+class Memory(NamedTuple):
+    """The bytes that a rank needs for a step."""
+
+    held: int  # the weights, as they are now
+    added: int  # gradients, optimizer state, and weights that are new or widened
+    activations: int  # at their most
+
+    @property
+    def total(self) -> int:
+        return sum(self) + _PROCESS_BYTES
+
+    def fits(self, ranks: ProcessGroup) -> bool:
+        free = machine.free_memory()
+        return free is None or (self.added + self.activations) * ranks.on_host <= free
+
+    def require(self, ranks: ProcessGroup) -> None:
+        """Refuse a run that can't fit even if its activations were overestimated."""
+        machine.require_memory(
+            (self.added + self.activations // 2) * ranks.on_host,
+            "This run" + f", with {ranks.on_host} rank(s) on this machine," * (ranks.size > 1),
+            f"Try {option('lora', 8)}, {option('recompute', True)}, a shorter "
+            f"{option('seq_len')} or a smaller model.",
+        )
+
+
+def step_memory(
     model: Module,
     footprint: Footprint,
     optimizer: Optimizer,
     lengths: np.ndarray,
     ranks: ProcessGroup,
-) -> int:
-    """The bytes that a rank needs for a step on rows of these `lengths`. Refuse what can't fit."""
+) -> Memory:
+    """For a step on rows of these `lengths`."""
     held = sum(p.data.nbytes for p in model.parameters())
     frozen = held - sum(p.data.nbytes for p in footprint.trained)
     trained = footprint.new_weights + sum(p.size for p in footprint.trained)
@@ -103,11 +128,4 @@ def check_memory(
     most = max(micro_batch_tokens(footprint.token_bytes), int(lengths.max()))
     tokens = min(threads * most, int(lengths.sum()))
     activations = tokens * footprint.token_bytes + threads * footprint.thread_bytes
-
-    require_memory(
-        (persistent - held + activations // 2) * ranks.on_host,
-        "This run" + f", with {ranks.on_host} rank(s) on this machine," * (ranks.size > 1),
-        f"Try {option('lora', 8)}, {option('recompute', True)}, a shorter {option('seq_len')} or "
-        "a smaller model.",
-    )
-    return persistent + activations + _PROCESS_BYTES
+    return Memory(held, persistent - held, activations)

@@ -31,7 +31,13 @@ from zeropoint.hub.source import Source
 from zeropoint.kernels.dispatch import backend
 from zeropoint.nn import Module
 from zeropoint.text.chat_template import fixed_date
-from zeropoint.training.batches import Footprint, RowBatches, check_memory, micro_batch_tokens
+from zeropoint.training.batches import (
+    Footprint,
+    Memory,
+    RowBatches,
+    micro_batch_tokens,
+    step_memory,
+)
 from zeropoint.training.callbacks import HistoryFile, ProgressBar, StepCheckpoint, Validation
 from zeropoint.training.config import TrainConfig, make_updater
 from zeropoint.training.coupled import CoupledLoss
@@ -207,6 +213,8 @@ class _Job:
         self.date = {"date": date.isoformat(timespec="seconds")} if clock.was_read else {}
 
         self.config = config.with_steps(len(self.rows.lengths), task.usual_steps)
+        if config.recompute is None and not run.resumed:
+            self._recompute_if_needed()
         self.settings = self.config.given()
         self.inputs = {
             _DATA: self.rows.fingerprint,
@@ -217,13 +225,30 @@ class _Job:
         threads = sum(ranks.gather("counting threads", thread_count()))
         self.machine = f"{backend()} on {threads} thread{'s' * (threads > 1)}"
         self.machine += f" of {ranks.size} ranks" * (ranks.size > 1)
-        self.footprint = task.footprint(config)
+        self.footprint = task.footprint(self.config)
         self.position = Position()
         self.reference: Reference | None = None
         self.base_weights: str | None = task.fingerprint()  # None if a resumed run lacks it
         self.evaluation: Row = {}  # the latest results on the validation data
         if run.resumed:
             self._take_up(stored, earlier)
+
+    def _recompute_if_needed(self) -> None:
+        ranks, lean = self.run.ranks, dataclasses.replace(self.config, recompute=True)
+        usual = self._memory(self.config)
+        is_needed = not usual.fits(ranks) and self._memory(lean).total < usual.total
+        if any(ranks.gather("checking memory", is_needed)):
+            self.config = lean
+            notice(
+                f"The run would need about {size_text(usual.total)}, which is more than is free. "
+                f"So it uses {option('recompute', True)}, and is slower."
+            )
+
+    def _memory(self, config: TrainConfig) -> Memory:
+        """For a step on the longest rows."""
+        longest = np.sort(self.rows.lengths)[-(config.batch_size or 1) * (config.accumulate or 1) :]
+        optimizer, footprint = make_updater(config, []).optimizer, self.task.footprint(config)
+        return step_memory(self.task.model, footprint, optimizer, longest, self.run.ranks)
 
     def _take_up(self, stored: Settings, earlier: TrainConfig) -> None:
         """Go on from the `stored` run, if this is the same one."""
@@ -275,15 +300,13 @@ class _Job:
     def plan(self) -> str:
         """What will be done, and the memory that it needs. Refuse a run that can't fit."""
         config, ranks = self.config, self.run.ranks
-        step_rows = self.settings["batch_size"] * self.settings["accumulate"]
-        longest = np.sort(self.rows.lengths)[-step_rows:]
-        optimizer = make_updater(config, []).optimizer
-        memory = check_memory(self.task.model, self.footprint, optimizer, longest, ranks)
+        memory = self._memory(config)
+        memory.require(ranks)
         free, count = free_memory(), len(self.rows.lengths)
         return (
             f"on {count:,} example{'s' * (count > 1)}: {config.steps} steps, "
             f"batch {config.batch_size}, learning rate {config.lr:g}, {self.machine}.\n"
-            f"Memory: about {size_text(memory)} expected"
+            f"Memory: about {size_text(memory.total)} expected"
             + " for each rank" * (ranks.size > 1)
             + ("." if free is None else f", {size_text(free)} free.")
         )
