@@ -1,6 +1,6 @@
-"""The tutorial's adapter names intents through `choices=`, beside transformers' `generate`.
+"""The worked example's adapter names intents through `choices=`, beside transformers' `generate`.
 
-python scripts/benchmark_intents.py intents intents-test.jsonl [--sample 308] [--alone]
+python scripts/benchmark_intents.py intents test.jsonl [--sample 308] [--alone]
 """
 
 import argparse
