@@ -8,6 +8,7 @@ wrong, if a client waits a minute, if a place is not freed, or if memory grows b
 """
 
 import argparse
+import itertools
 import json
 import random
 import string
@@ -99,7 +100,8 @@ class Clients:
     def left_midway(self, server: Server, rng: random.Random) -> None:
         body = {"model": rng.choice(NAMES), "prompt": words(rng, 9), "stream": True}
         with server.ask(TEXT, body | {"max_tokens": 2000 - 99, "min_new_tokens": 999}) as response:
-            assert len(list(zip(range(3), events(response), strict=False))) == 3
+            first = list(itertools.islice(events(response), 3))
+        assert len(first) == 3, (body, first)
 
     def left_at_once(self, server: Server, rng: random.Random) -> None:
         """After the whole body, or after half of it."""
@@ -150,7 +152,7 @@ def soak(server: Server, clients: Clients, arguments: argparse.Namespace) -> lis
                 act(server, rng)
                 done.append(act.__name__)
             except Exception as error:
-                faults.append(f"{act.__name__}: {error!r:.200}")
+                faults.append(f"{act.__name__}: {error!r:.600}")
             del asked_at[number]
             time.sleep(rng.uniform(0, 2 * arguments.pause))
 
