@@ -74,7 +74,7 @@ def names_our_extras(words):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
     assert set(re.fullmatch(r"\.\[(.*)\]", words[2])[1].split(",")) <= set(extras)
-    assert set(words[3:]) <= {package for packages in extras.values() for package in packages}
+    assert set(words[3:]) <= {x.split(";")[0] for packages in extras.values() for x in packages}
 
 
 def has_those_arguments(words):

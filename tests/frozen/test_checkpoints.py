@@ -44,7 +44,7 @@ def test_there_is_a_sample_of_each_format_and_family():
 
 
 def test_a_new_format_number_does_not_lock_out_an_old_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "format_of", lambda config: LATEST_FORMAT)  # It has 1.
+    monkeypatch.setattr(checkpoint, "format_of", lambda *_: LATEST_FORMAT)  # It has 1.
     check("format1", "slots-run", tmp_path, monkeypatch)
 
 

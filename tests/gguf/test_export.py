@@ -163,7 +163,7 @@ def test_a_push_adds_the_file_and_loses_nothing(base, hub, tmp_path):
     hub.log_in("me")
     out = tmp_path / "tiny.gguf"
     command("export", base, "--out", out, "--push", "me/alone")
-    assert "export --push" in command("push", out, "me/alone", succeeds=False)
+    assert "zeropoint export" in command("push", out, "me/alone", succeeds=False)
     assert set(hub.files("me/alone")) == {".gitattributes", "README.md", "tiny.gguf"}
     assert b"llama-server -hf me/alone" in hub.files("me/alone")["README.md"]
     assert ZeroPoint.from_pretrained("me/alone").tokenizer.chat_template

@@ -71,7 +71,7 @@ def push_folder(
     checks.instance("commit_message", commit_message, str | None, "a string")
     title = without_tokens(commit_message or "Upload a checkpoint with ZeroPoint")
     if is_gguf(Path(folder).name) and checked_path(folder).is_file():
-        raise ZeroPointError(f"{folder} is no folder. `zeropoint export --push` publishes GGUF.")
+        raise ZeroPointError(f"{folder} is no folder. `zeropoint export` can publish GGUF.")
     upload = gather(source := open_source(Path(folder)), with_optimizer)
     options = (private, token, overwrite, revision or DEFAULT_REVISION, create_pr)
     return _push(upload, repo_id, title, *options, source=source)
