@@ -102,7 +102,7 @@ class Clients:
         with server.ask(TEXT, body | {"max_tokens": 2000 - 99, "min_new_tokens": 999}) as response:
             first = list(itertools.islice(events(response), 3))
         # A random model may repeat half a character, and so give no text until its end.
-        assert len(first) == 3 or first[-1]["choices"][0]["finish_reason"], (body, first)
+        assert len(first) == 3 or "\ufffd" in first[-1]["choices"][0]["text"], (body, first)
 
     def left_at_once(self, server: Server, rng: random.Random) -> None:
         """After the whole body, or after half of it."""

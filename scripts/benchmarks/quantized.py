@@ -67,8 +67,8 @@ def laptop(bench: Bench) -> Findings:
         ratio = own.median / theirs.median
         yield f"1.7B in int4, to the first token: {own} s, {ratio:.2f} of llama.cpp's {theirs} s."
         rows.write_text(" ".join(map(str, range(4000))))
-        tuning = ["--lora", "8", "--seq-len", "512", "--batch-size", "4", "--steps", "1"]
-        tuning = ["finetune", saved, *tuning, "--data", rows, "--out", f"{folder}/x", "--overwrite"]
+        tuning = ["finetune", saved, "--data", rows, "--out", f"{folder}/x", "--overwrite"]
+        tuning += ["--lora", "8", "--seq-len", "512", "--batch-size", "4", "--steps", "2"]
         commands = {
             "chat": ["chat", saved],
             "chat, rounded on loading": ["chat", repo, "--dtype", "int4"],

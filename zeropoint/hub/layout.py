@@ -45,7 +45,6 @@ _FIRST_VALUES = {
     "include_prompt": True,
     "truncate_dim": None,
 }
-_FIRST_LENGTH = "original_max_position_embeddings"  # It is read from RoPE's section alone.
 # One safetensors file, one of its shards, or their index.
 _TENSORS = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
 _MODEL_FILE = re.compile(
@@ -106,7 +105,8 @@ def quantized_dtype(config: Mapping[str, Any]) -> str | None:
 def format_of(config: Mapping[str, Any], files: Mapping[str, Any] | None = None) -> int:
     """The earliest format that can hold a model with this config, and these further JSON files."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope_type, length = rope.get("rope_type") or rope.get("type"), _FIRST_LENGTH
+    rope_type = rope.get("rope_type") or rope.get("type")
+    length = "original_max_position_embeddings"  # Format 1 reads it from RoPE's section alone.
     parts = [config, *(x for x in (files or {}).values() if isinstance(x, dict))]
     later = (
         config["model_type"] not in _FIRST_TYPES,
