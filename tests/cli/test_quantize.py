@@ -45,18 +45,50 @@ def test_calibrated_rounding_halves_the_error_on_inputs_that_go_together():
     assert ours < plain / 2 and matrices[0].nbytes == matrices[1].nbytes
 
 
+def test_a_few_tokens_that_miss_by_far_do_not_steer_the_drift():
+    rng = np.random.default_rng(0)
+    seen, weight = rng.standard_normal((2, 500, 64), np.float32)
+    exact = seen + 0.01 * rng.standard_normal(seen.shape, np.float32)
+    exact[:2] *= 100
+    assert np.abs(rounding.Inputs(exact, seen).drift(weight)).max() < 0.03
+
+
+def test_an_input_that_is_nearly_silent_in_the_data_takes_no_large_error():
+    rng = np.random.default_rng(0)
+    seen, weight = rng.standard_normal((2, 500, 64), np.float32)
+    seen[:, 0] *= 0.1
+    exact = seen + 0.3 * rng.standard_normal(seen.shape, np.float32)
+    drift = rounding.Inputs(exact, seen).drift(weight)
+    assert drift[:, 0].std() < drift[:, 1:].std()
+
+
+def test_harm_on_other_text_is_named(folder, monkeypatch, caplog):
+    invoke("model", "--out", "good", "--data", "text.txt", *FEW)
+    assert "did harm" not in caplog.text
+    monkeypatch.setattr(rounding.Inputs, "drift", lambda _, weight: -weight[::-1] / 2)
+    assert "KL of plain" in invoke("model", "--out", "bad", "--data", "text.txt", *FEW).stdout
+    assert "did harm" in caplog.text
+
+
 @pytest.mark.parametrize("model_type", model_types())
 def test_the_divergence_is_that_of_the_saved_model(model_type, tmp_path, monkeypatch):
     (original := tiny_model(model_type)).save_pretrained(tmp_path / "model")
     ids = random_ids(4, 12)
     monkeypatch.setattr(texts, "from_data", lambda *_: (random_ids(8, 16), ids))
-    monkeypatch.setattr(texts, "written_by", lambda *_: ids)
+    monkeypatch.setattr(texts, "written_by", lambda *_: ids[:2, :7])
     data = None if model_type == "gemma4_text" else [{"text": TEXT}]
     model, found = run.quantize_model(checkpoint.find(tmp_path / "model"), data, run.Plan())
     model.save_pretrained(tmp_path / "out", dtype="int4")
     saved = ZeroPoint.from_pretrained(tmp_path / "out")
-    logits = (x(ids).data[:, :-1].reshape(44, -1) for x in (original, saved))
-    assert found == pytest.approx(run.divergence([(*logits, ids[:, 1:].ravel())]), rel=0.05)
+    plain = ZeroPoint.from_pretrained(tmp_path / "model", dtype="int4")
+
+    def divergence(model, rows):
+        logits = (np.vstack(x(rows).data[:, :-1]) for x in (original, model))
+        return pytest.approx(run.divergence([(*logits, rows[:, 1:].ravel())]), rel=0.05)
+
+    assert found.written == divergence(saved, ids[:2, :7])
+    assert found.written_if_plain == (data and divergence(plain, ids[:2, :7]))
+    assert found.held_out == (data and divergence(saved, ids))
     assert all(isinstance(p.data, QuantizedMatrix) for p in saved.parameters() if p._quantizable)
 
 

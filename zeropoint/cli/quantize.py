@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from zeropoint.api import checkpoint
 from zeropoint.base.checks import option
-from zeropoint.base.notices import size_text
+from zeropoint.base.notices import notice, size_text
 from zeropoint.cli.options import (
     PathsCommand,
     base_flag,
@@ -18,8 +18,10 @@ from zeropoint.cli.options import (
     source_flags,
 )
 from zeropoint.data.files import select_data
-from zeropoint.quantization.run import Plan, quantize_model
+from zeropoint.quantization.run import Divergence, Plan, quantize_model
 from zeropoint.training.run_folder import RunFolder
+
+_NOISE = 1.2  # A KL over so few tokens must be this many times another to be called worse.
 
 
 @click.command("quantize", cls=PathsCommand, context_settings={"show_default": True})
@@ -64,11 +66,21 @@ def command(
     size = sum(file.stat().st_size for file in folder.path.glob("model*.safetensors"))
     bits = 8 * size / sum(parameter.size for parameter in result.parameters())
     click.echo(f"{size:,} bytes ({size_text(size)}), {bits:.2f} bits a weight")
-    source = "held-out tokens" if data else "tokens that the model wrote"
+    if lost.held_out:
+        _show(lost.held_out, "held-out tokens")
+        after, before = lost.held_out.perplexity, lost.held_out.original_perplexity
+        click.echo(f"  Perplexity            {after:.2f}, from {before:.2f}")
+    _show(lost.written, "tokens that the model wrote")
+    if plain := lost.written_if_plain:
+        click.echo(f"  KL of plain rounding  {plain.kl:.4f}")
+        if lost.written.kl > _NOISE * plain.kl:
+            notice(
+                "On text unlike the data, calibration did harm. If the model will see such text, "
+                f"add some to the data, or leave out {option('data')}."
+            )
+
+
+def _show(lost: Divergence, source: str) -> None:
     click.echo(f"On {lost.tokens:,} {source}")
     click.echo(f"  KL to the original    {lost.kl:.4f}")
     click.echo(f"  Same likeliest token  {lost.same_top:.1%}")
-    if data:
-        click.echo(
-            f"  Perplexity            {lost.perplexity:.2f}, from {lost.original_perplexity:.2f}"
-        )

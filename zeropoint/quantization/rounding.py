@@ -12,6 +12,7 @@ from zeropoint.kernels.formats import QuantizedMatrix, as_blocks, quantize, row_
 
 _DAMPING = 0.1  # times inputs over tokens: few tokens say little of how many inputs go together
 _LEAST_DAMPING = 0.01
+_LARGEST_MISS = 2  # times the median token's
 _STRETCHES = np.linspace(0.82, 1.12, 11, dtype=np.float32)  # of plain rounding's scales
 _COLUMNS = 64  # whose errors are passed on in one matmul
 
@@ -26,11 +27,11 @@ class Inputs:
         hessian = (seen.T @ seen).astype(np.float64)
         energy, damping = hessian.diagonal(), _DAMPING * seen.shape[1] / len(seen)
         # Each input is damped by its own energy, as a few have a million times that of the rest.
-        ridge = max(damping, _LEAST_DAMPING) * energy + 0.01 * np.median(energy) + 1e-12
+        # And by a typical one: an input that is nearly silent here may not be so on other text.
+        ridge = max(damping, _LEAST_DAMPING) * energy + np.median(energy) + 1e-12
         self.order = np.argsort(-energy, kind="stable")
         hessian[np.diag_indices_from(hessian)] += ridge
-        # The least-squares map from the inputs that are seen to what they lack.
-        self.drift = np.linalg.solve(hessian, seen.T @ (exact - seen)).astype(np.float32)
+        self._hessian, self._seen, self._lack = hessian, seen, exact - seen
         backwards = self.order[::-1]
         root = np.linalg.cholesky(hessian[np.ix_(backwards, backwards)])[::-1, ::-1]
         # In `order`, hessian = feedback.T @ diag(costs) @ feedback, with ones on the diagonal.
@@ -38,10 +39,21 @@ class Inputs:
         self.costs = np.empty(len(root), np.float32)
         self.costs[self.order] = root.diagonal() ** 2 / root.diagonal().max() ** 2
 
+    def drift(self, weight: np.ndarray) -> np.ndarray:
+        """The change to `weight` that best gives, from the seen inputs, the exact outputs.
+
+        No token counts for much more than a typical one. An attention sink misses by so much that
+        the fit would serve it alone, and ruin the rest.
+        """
+        misses = self._lack @ weight.T
+        sizes = np.linalg.norm(misses, axis=1, keepdims=True)
+        misses *= np.minimum(1, _LARGEST_MISS * np.median(sizes) * _reciprocal(sizes))
+        return np.linalg.solve(self._hessian, self._seen.T @ misses).T.astype(np.float32)
+
 
 def calibrated(weight: np.ndarray, inputs: Inputs, dtype: np.dtype) -> QuantizedMatrix:
     """`weight` (out, in) in the format of `quantize(weight, dtype)`."""
-    target = weight + weight @ inputs.drift.T
+    target = weight + inputs.drift(weight)
     plain = cast(QuantizedMatrix, quantize(target, dtype))
     limits = (-8, 7) if plain.bits == 4 else (-127, 127)
     scales = plain.unpack()[1]

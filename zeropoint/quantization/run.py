@@ -58,6 +58,14 @@ class Divergence(NamedTuple):
     original_perplexity: float
 
 
+class Losses(NamedTuple):
+    """What rounding lost on text that the model wrote. The rest is known only with data."""
+
+    written: Divergence
+    written_if_plain: Divergence | None = None
+    held_out: Divergence | None = None
+
+
 def divergence(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Divergence:
     """From the original's logits (tokens, vocab), the other model's, and the true next tokens."""
     measures = []
@@ -71,13 +79,8 @@ def divergence(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Di
     return Divergence(table.shape[1], kl, same, *np.exp(losses).tolist())
 
 
-def quantize_model(
-    found: Checkpoint, data: Data | None, plan: Plan
-) -> tuple[ZeroPoint, Divergence]:
-    """The rounded model, with any adapter merged, and its divergence on held-out text.
-
-    Without `data`, rounding is plain, and that text is the model's own.
-    """
+def quantize_model(found: Checkpoint, data: Data | None, plan: Plan) -> tuple[ZeroPoint, Losses]:
+    """The rounded model, with any adapter merged. Without `data`, rounding is plain."""
     if stored := quantized_dtype(found.config.values):
         raise ZeroPointError(
             f"{found.base.name} is in {stored} already. Quantize the model that it was made from."
@@ -89,16 +92,26 @@ def quantize_model(
         )
     model = ZeroPoint._load(found, plan.dtype, None)
     original = _Original(model, found, DTYPES[plan.dtype])
-    if data is None:
-        kept, held_out = np.zeros((0, 1), np.int64), texts.written_by(model, plan.seed)
-    else:
-        kept, held_out = _read(model, data, plan)
+    kept, held_out = np.zeros((2, 0, 1), np.int64) if data is None else _read(model, data, plan)
+    written = texts.written_by(model, plan.seed)
+    ids = texts.stacked(written, held_out)
+    own, other = (
+        np.s_[: len(written), : written.shape[1]],
+        np.s_[len(written) :, : held_out.shape[1]],
+    )
     with using_threads(), no_grad():
-        hidden = _round_blocks(model, original, kept, held_out, DTYPES[plan.dtype])
-        result = _compare(model, original, hidden, held_out)
-    if not np.isfinite(result.kl):
+        plain = None if data is None else _Reading(model, model.model(ids[: len(written)]).data)
+        hidden = _round_blocks(model, original, kept, ids, DTYPES[plan.dtype])
+        exact, rounded = _Reading(model, hidden), _Reading(model, model.model(ids).data)
+        exact.head.weight = Parameter(original.values(model.lm_head.weight))
+        losses = Losses(exact.against(rounded, ids, own))
+        if plain:
+            losses = Losses(
+                losses.written, exact.against(plain, ids, own), exact.against(rounded, ids, other)
+            )
+    if not all(np.isfinite(x.kl) for x in losses if x):
         raise ZeroPointError(f"{found.source.name} gives logits that are not finite.")
-    return model, result
+    return model, losses
 
 
 class _Original:
@@ -171,15 +184,22 @@ def _round_blocks(
         return decoder.hidden_states(held_out, context, blocks(embedded(), seen)).data
 
 
-def _compare(
-    model: ZeroPoint, original: _Original, hidden: np.ndarray, ids: np.ndarray
-) -> Divergence:
-    """`hidden` is what the original's output layer reads."""
-    exact, rounded = (x[:, :-1].reshape(-1, x.shape[-1]) for x in (hidden, model.model(ids).data))
-    targets, head = ids[:, 1:].ravel(), copy.copy(model.lm_head)
-    head.weight = Parameter(original.values(model.lm_head.weight))
-    chunks = (np.s_[at : at + _SCORED_AT_ONCE] for at in range(0, len(targets), _SCORED_AT_ONCE))
-    return divergence(
-        (head(Tensor(exact[rows])).data, model.lm_head(Tensor(rounded[rows])).data, targets[rows])
-        for rows in chunks
-    )
+class _Reading:
+    """A model's last `hidden` states (rows, time, width), and the output layer that reads them."""
+
+    def __init__(self, model: ZeroPoint, hidden: np.ndarray) -> None:
+        self.head, self.hidden = copy.copy(model.lm_head), hidden
+
+    def logits(self, part: tuple[slice, slice]) -> Iterator[np.ndarray]:
+        """Those that predict the later tokens in a `part` of the rows, a chunk at a time."""
+        hidden = self.hidden[part][:, :-1]
+        for chunk in _chunks(hidden.reshape(-1, hidden.shape[-1])):
+            yield self.head(Tensor(chunk)).data
+
+    def against(self, other: "_Reading", ids: np.ndarray, part: tuple[slice, slice]) -> Divergence:
+        targets = _chunks(ids[part][:, 1:].ravel())
+        return divergence(zip(self.logits(part), other.logits(part), targets, strict=True))
+
+
+def _chunks(tokens: np.ndarray) -> list[np.ndarray]:
+    return np.split(tokens, range(_SCORED_AT_ONCE, len(tokens), _SCORED_AT_ONCE))

@@ -43,6 +43,12 @@ def _pack(
     return np.array(rows or [row], np.int64)
 
 
+def stacked(*parts: np.ndarray) -> np.ndarray:
+    """The rows of all parts. Shorter ones end in zeros, which no earlier token sees."""
+    time = max(part.shape[1] for part in parts)
+    return np.vstack([np.pad(part, ((0, 0), (0, time - part.shape[1]))) for part in parts])
+
+
 def written_by(model: ZeroPoint, seed: int) -> np.ndarray:
     """Rows that `model` samples, each after a random token."""
     rng, cache = np.random.default_rng(seed), model.new_cache(_HELD_OUT_ROWS)
