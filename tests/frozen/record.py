@@ -23,6 +23,7 @@ from zeropoint import DDPM, Bert, Model, Sequential, ZeroPoint, nn, optim
 LLAMA = {"hidden_size": 8, "intermediate_size": 12, "head_dim": 8, "num_attention_heads": 2}
 LLAMA |= {"num_key_value_heads": 1, "vocab_size": 72}
 BUDGETS = {"num_slots": 6, "slot_budgets": [[2], [10]]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 72}
 QWEN35 = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 OWN_SIZES = {"gemma4_text": GEMMA4, "qwen3_5_text": QWEN35}
@@ -35,14 +36,8 @@ DECODERS = {
     "slots": ("zeropoint", LLAMA, "float32"),
     "window": ("zeropoint", LLAMA | {"mixer": "window"}, "float32"),
     "budgets": ("zeropoint", LLAMA | BUDGETS, "float32"),
-    **{
-        name: (
-            name,
-            LLAMA | OWN_SIZES.get(name, {}),
-            "bfloat16",
-        )
-        for name in uses.LATER_DECODERS
-    },
+    "yarn": ("llama", LLAMA | {"rope_scaling": YARN}, "bfloat16"),
+    **{name: (name, LLAMA | OWN_SIZES.get(name, {}), "bfloat16") for name in uses.LATER_DECODERS},
 }
 HEADS = {"distilbert": "labels", "mpnet": "tags", "roberta": "words", "xlm-roberta": "labels"}
 RUN = {"steps": 6, "save_every": 3, "batch_size": 2, "lr": 0.01, "val_fraction": 0.2, "seed": 3}
@@ -249,11 +244,13 @@ SAMPLES = {
         "masked-words-run": lambda: run("masked-words-run", SENTENCES, optimizer="sgd"),
     },
     "format2": {
-        **each(decoder, "budgets", *uses.LATER_DECODERS),
+        **each(decoder, "budgets", "yarn", *uses.LATER_DECODERS),
         **each(quantized, "int4", "int8"),
         "int4-adapter": lambda: quantized_adapter("int4-adapter", "int4"),
         "gguf-adapter": gguf_adapter,
         **each(encoder, *uses.LATER_ENCODERS),
+        "tagger": lambda: encoder("tagger", samples.load("tagger")),
+        "dense": lambda: encoder("dense", samples.load("sentences")),
         "contrastive-run": lambda: run("contrastive-run", samples.PAIRS, **SMALL),
         "pair-run": lambda: run("pair-run", samples.LABELLED_PAIRS, **SMALL, **PAIR_COLUMNS),
         "dpo-run": dpo_run,

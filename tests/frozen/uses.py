@@ -140,11 +140,11 @@ def run(folder):
 
 USES = {
     **dict.fromkeys(["llama", "qwen2", "qwen3", "gpt2", "slots", "window", "budgets"], decoder),
-    **dict.fromkeys(LATER_DECODERS, decoder),
+    **dict.fromkeys(["yarn", *LATER_DECODERS], decoder),
     "adapter": adapter,
     **dict.fromkeys(["int4", "int8", "int4-adapter", "gguf-adapter"], quantized),
     "bert": lambda folder: of_bert(Bert.from_pretrained(folder)),
-    **dict.fromkeys(["encoder", *LATER_ENCODERS], encoder),
+    **dict.fromkeys(["encoder", "tagger", "dense", *LATER_ENCODERS], encoder),
     **dict.fromkeys(RUNS, run),
     "graph-run": lambda folder: fit_graph(Model.load(f"{folder}/checkpoints/step-4"), folder),
     "keras-run": lambda folder: fit_weighted(Model.load(f"{folder}/checkpoints/step-4"), folder),
