@@ -101,7 +101,7 @@ def test_an_adapter_on_it_saves_reloads_and_resumes(place, hub, tmp_path):
         loaded = ZeroPoint.from_pretrained(run, **base)
         np.testing.assert_array_equal(loaded(IDS).data, model(IDS).data)
     notes = json.loads((run / "adapter_base.json").read_text())
-    assert notes["zeropoint_format"] == 2
+    assert notes["zeropoint_format"] == 2 and "PeftModel" not in (run / "README.md").read_text()
     stop_after(run, 2)
     resumed = ZeroPoint.from_pretrained(**where).finetune(PAIRS, out=run, resume=True, lora=2)
     assert [row["loss"] for row in resumed] == [row["loss"] for row in history]

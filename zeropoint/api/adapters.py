@@ -234,7 +234,7 @@ def write(model: Module, spec: CheckpointSpec, folder: Path, dtype: np.dtype) ->
     }
     if base.gguf_file:
         notes["gguf_file"] = base.gguf_file
-    if base.gguf_file or Path(base.name).is_file():
+    if base.is_gguf:
         notes[FORMAT_KEY] = 2
     write_json(folder / ADAPTER_CONFIG, config)
     write_json(folder / ADAPTER_BASE, notes)

@@ -345,7 +345,7 @@ def write(
     if spec.tokenizer is not None:
         spec.tokenizer.save(staging)
     quantized = dtype if dtype in ("int8", "int4") else None
-    needs_our_base = has_adapter and bool(base.gguf_file or quantized_dtype(spec.config))
+    needs_our_base = has_adapter and (base.is_gguf or bool(quantized_dtype(spec.config)))
     card = Card(
         architecture=spec.config["model_type"],
         parameters=sum(parameter.size for parameter in model.parameters()),

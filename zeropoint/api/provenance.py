@@ -26,6 +26,10 @@ class Address(NamedTuple):
     config: dict[str, str]  # from `config_hashes`
     gguf_file: str | None = None
 
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.gguf_file) or Path(self.name).is_file()
+
 
 def config_hashes(source: Source) -> dict[str, str]:
     """A short hash of each value in config.json. The values themselves may hold private paths."""

@@ -254,17 +254,24 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
+def folder_lock(folder: Path, wait: bool) -> Iterator[None]:
+    """A lock that ends with the process. Windows has none, and raises ImportError."""
+    import fcntl
+
+    with _opened(folder, os.O_RDONLY) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+@contextmanager
 def _locked(folder: Path, wait: bool) -> Iterator[bool]:
-    """Hold a lock that ends with the process, and yield whether it was got.
+    """Hold the folder's lock, and yield whether it was got.
 
     On a system without such locks it never is, so leftovers stay and saves still work.
     """
     with ExitStack() as stack:
         try:
-            import fcntl
-
-            descriptor = stack.enter_context(_opened(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            stack.enter_context(folder_lock(folder, wait))
             got = True
         except (ImportError, OSError):
             got = False

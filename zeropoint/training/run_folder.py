@@ -1,7 +1,6 @@
 """A run's output folder: its history, its periodic checkpoints, and who may write there."""
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,7 +12,13 @@ from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.launcher import launch
 from zeropoint.base.notices import notice
-from zeropoint.hub.folders import check_config_is_a_models, checked_path, finish_save, staged
+from zeropoint.hub.folders import (
+    check_config_is_a_models,
+    checked_path,
+    finish_save,
+    folder_lock,
+    staged,
+)
 from zeropoint.hub.layout import (
     ADAPTER_CONFIG,
     STATE,
@@ -181,12 +186,8 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _lock(folder: Path, stack: ExitStack) -> None:
     try:
-        import fcntl
+        stack.enter_context(folder_lock(folder, wait=False))
     except ImportError:  # Windows can't lock a folder, so a file in it is locked.
         from filelock import FileLock
 
         stack.enter_context(FileLock(folder / ".zeropoint-lock", timeout=0))
-    else:
-        descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
