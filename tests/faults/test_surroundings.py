@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import zeropoint
@@ -60,6 +61,22 @@ def test_a_damaged_kernel_cache_is_made_anew(jit, tmp_path, ending):
     assert jit.compiled(add_one)(1) == 2
     kernel = jit.compiled(add_one)
     assert kernel(1) == 2 and kernel._latest.stats.cache_hits
+
+
+def allocate(part, parts, size, out):
+    out[part] = np.ones(size)[-1]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_kernel_that_gets_no_memory_says_so(jit, monkeypatch, parts):
+    from zeropoint.kernels.numba.pool import launch_parts
+
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)  # Numba prints the error too.
+    kernel, out = jit.compiled(allocate), np.zeros(parts)
+    with pytest.raises(MemoryError):
+        launch_parts(kernel, parts, 1 << 55, out)
+    launch_parts(kernel, parts, 5, out)
+    assert out.all()
 
 
 CHANGED_HELPER = """

@@ -14,20 +14,23 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
-from zeropoint.kernels.numba.jit import OPTIONS, compiled, helper, with_disk_cache
+from zeropoint.kernels.numba.jit import OPTIONS, compiled, helper, kept, with_disk_cache
+from zeropoint.kernels.replay import NotRecordable
 
 _WORD = ir.IntType(64)
 _kernels: dict[str, Any] = {}  # as compiled code calls them, by name
 
 
-def pack(kernel: compiled, arguments: Sequence[Any]) -> tuple[int, list[int]]:
-    """The address to call, and the words to call it with. The caller keeps the arrays alive."""
+def pack(kernel: compiled, arguments: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The function to call, and the words to call it with. The caller keeps the arrays alive."""
     words, kinds = [], []
     for argument in arguments:
         if isinstance(argument, np.ndarray):
-            assert argument.flags.c_contiguous
+            if not argument.flags.c_contiguous:
+                raise NotRecordable(f"{kernel.name} is given an array with gaps.")
             words += [argument.ctypes.data, *argument.shape]
             kinds.append(f"{argument.dtype.char}{argument.ndim}d")
         elif isinstance(argument, float | np.floating):
@@ -36,24 +39,28 @@ def pack(kernel: compiled, arguments: Sequence[Any]) -> tuple[int, list[int]]:
         else:
             words.append(int(argument))
             kinds.append("int64")
-    return _entry_point(kernel, "_".join(kinds)).address, words
+    return _entry_point(kernel, "_".join(kinds)), words
 
 
 @functools.cache
-def _entry_point(kernel: compiled, kinds: str) -> Any:
-    """A C function that unpacks words of these `kinds`, and calls `kernel`."""
+def _entry_point(kernel: compiled, kinds: str) -> CFunc:
+    """A C function that unpacks words of these `kinds`, and calls `kernel`.
+
+    It returns 1, or if the kernel raised an error 0, as Numba has it.
+    """
     _kernels.setdefault(name := kernel.name, helper(kernel.function))
 
-    def entry(words: Any) -> None:
+    def entry(words: Any) -> int:
         # Numba's cache is keyed on the closure, where a function would differ in each process.
         _unpack_and_call(name, kinds, words)
+        return 1
 
-    signature = types.void(types.CPointer(types.int64))
-    return with_disk_cache(
-        entry,
-        f"{name}.{kinds}",
-        lambda cache: numba.cfunc(signature, cache=cache, **OPTIONS)(entry),
-    )
+    def compile_it(cache: bool) -> CFunc:
+        signature = (types.CPointer(types.int64),), types.int32
+        (function := kept(CFunc(entry, signature, {}, dict(OPTIONS)), entry, cache)).compile()
+        return function
+
+    return with_disk_cache(entry, f"{name}.{kinds}", compile_it)
 
 
 @intrinsic(prefer_literal=True)
@@ -96,9 +103,9 @@ def _unpacked(context: Any, builder: Any, kind: Any, words: Any) -> Any:
 def call(typing: Any, function: Any, words: Any) -> Any:
     """Call the C function at the address `function`, with the address `words`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [cgutils.voidptr_t])
         pointer = builder.inttoptr(arguments[0], kind.as_pointer())
-        builder.call(pointer, [builder.inttoptr(arguments[1], cgutils.voidptr_t)])
+        return builder.call(pointer, [builder.inttoptr(arguments[1], cgutils.voidptr_t)])
 
-    return types.void(types.int64, types.int64), generate
+    return types.int32(types.int64, types.int64), generate

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 from zeropoint.base.notices import notice
 from zeropoint.kernels.replay import NotRecordable
@@ -49,7 +51,7 @@ class compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, f"{function.__module__}.{function.__name__}"
         self._dispatchers = functools.cache(
-            lambda cache: numba.njit(function, nogil=True, cache=cache, **OPTIONS)
+            lambda cache: kept(numba.njit(function, nogil=True, **OPTIONS), function, cache)
         )
         self._latest: Callable[..., Any] | None = None
 
@@ -71,6 +73,24 @@ class compiled:
         return with_disk_cache(self.function, self.function.__name__, first_call)
 
 
+class _Cache(FunctionCache):
+    """Numba's own first imports all that compiling needs, which takes longer than loading a model.
+
+    Compiled kernels need only its runtime.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
+def kept(compiler: Any, function: Callable[..., Any], cache: bool) -> Any:
+    """A dispatcher or a C function of `function`, which with `cache` keeps its code on disk."""
+    if cache:
+        compiler._cache = _Cache(function)
+    return compiler
+
+
 _CACHE_FAULTS = (OSError, EOFError, pickle.UnpicklingError)
 
 
@@ -78,7 +98,7 @@ def with_disk_cache(function: Any, name: str, compile_it: Callable[[bool], Resul
     """`compile_it(cache=True)`, or without the cache if that is damaged, full or read-only."""
     function.__qualname__ = f"{name}-{_VERSION}"
     try:
-        folder = Path(numba.njit(function, cache=True).stats.cache_path)
+        folder = Path(_Cache(function).cache_path)
     except RuntimeError:
         _say_uncached("the package's folder or the user's cache")
         return compile_it(False)

@@ -25,17 +25,23 @@ from zeropoint.kernels.replay import NotRecordable
 
 
 def launch(kernel: compiled, *arguments: Any) -> None:
-    """Call `kernel(*arguments)`, or add that call to the program that is being captured."""
-    if (program := capturing.get()) is None:
-        kernel(*arguments)
-    else:
-        program.add(kernel, arguments)
+    """Call `kernel(*arguments)`, or add that call to the program that is being captured.
+
+    Both go through one C function, so the kernel is compiled once.
+    """
+    if (program := capturing.get()) is not None:
+        return program.add(kernel, arguments)
+    try:
+        function, words = pack(kernel, arguments)
+    except NotRecordable:
+        return kernel(*arguments)
+    _check(function.ctypes((ctypes.c_int64 * len(words))(*words)))
 
 
 def launch_parts(kernel: compiled, parts: int, *arguments: Any) -> None:
     """The same for `kernel(part, parts, *arguments)` with every part, side by side."""
     if (captured := capturing.get()) is None and parts == 1:
-        return kernel(0, 1, *arguments)
+        return launch(kernel, 0, 1, *arguments)
     program = captured or Program()
     program.add(kernel, (0, parts, *arguments), parts)
     if captured is None:
@@ -79,7 +85,7 @@ class Program:
         function, words = pack(kernel, arguments)
         self._kept.append(arguments)
         for part in range(parts):
-            self._calls.append((function, len(self._words), self._stage))
+            self._calls.append((function.address, len(self._words), self._stage))
             self._words += [words[0] + part, *words[1:]]
 
     def barrier(self) -> None:
@@ -91,12 +97,18 @@ class Program:
             self._kept.append(words := np.array(self._words, np.int64))
             self._table = np.array(self._calls, np.int64)
             self._table[:, 1] = words.ctypes.data + 8 * self._table[:, 1]
-        _pool.run(self._table, min(thread_count(), len(self._table)))
+        _check(_pool.run(self._table, min(thread_count(), len(self._table))))
+
+
+def _check(has_run: bool) -> None:
+    """A kernel checks nothing, so it can fail only to allocate."""
+    if not has_run:
+        raise MemoryError("A kernel could not get its working space.")
 
 
 # The places of the pool's shared counters, on separate cache lines. Calls are numbered from the
 # pool's start and not the program's, so a late worker can never claim one of a finished program.
-_CLAIMED, _DONE, _END, _FIRST, _TABLE, _WORKERS, _YIELD = 0, 16, 32, 33, 34, 35, 36
+_CLAIMED, _DONE, _END, _FIRST, _TABLE, _WORKERS, _YIELD, _FAILED = 0, 16, *range(32, 38)
 _SPINS = 2000  # before a waiting thread offers its core to others
 _IDLE_YIELDS = 1000  # before a worker sleeps: about a millisecond, which bridges two decoding steps
 
@@ -108,7 +120,8 @@ class _Pool:
         self._board, self._lock = _new_board(), threading.Lock()
         self._alarms: list[threading.Event] = []
 
-    def run(self, table: np.ndarray, threads: int) -> None:
+    def run(self, table: np.ndarray, threads: int) -> bool:
+        """Return whether every call succeeded."""
         if threads == 1 or not self._lock.acquire(blocking=False):
             return _lead(_new_board(), table, 0)
         try:
@@ -119,7 +132,7 @@ class _Pool:
                 threading.Thread(None, self._serve, "zeropoint", worker, daemon=True).start()
             for alarm in self._alarms[: threads - 1]:
                 alarm.set()
-            _lead(self._board, table, threads - 1)
+            return _lead(self._board, table, threads - 1)
         finally:
             self._lock.release()
 
@@ -136,13 +149,14 @@ def _new_board() -> np.ndarray:
 
 
 @compiled
-def _lead(board: np.ndarray, table: np.ndarray, workers: int) -> None:
-    first = board[_END]
+def _lead(board: np.ndarray, table: np.ndarray, workers: int) -> bool:
+    first, board[_FAILED] = board[_END], 0
     board[_FIRST], board[_TABLE], board[_WORKERS] = first, table.ctypes.data, workers
     _increase(board, _END, len(table))  # This publishes the program.
     while _run_one(board):
         pass
     _wait_for(board, first + len(table))
+    return board[_FAILED] == 0
 
 
 @compiled
@@ -168,7 +182,8 @@ def _run_one(board: np.ndarray) -> bool:
     first, table = board[_FIRST], board[_TABLE]
     row = 3 * (number - first)
     _wait_for(board, first + _read(table, row + 2))
-    call(_read(table, row), _read(table, row + 1))
+    if not board[_FAILED] and not call(_read(table, row), _read(table, row + 1)):
+        board[_FAILED] = 1
     _increase(board, _DONE, 1)
     return True
 
