@@ -79,6 +79,15 @@ def test_a_kernel_that_gets_no_memory_says_so(jit, monkeypatch, parts):
     assert out.all()
 
 
+def test_kept_kernels_stay_apart_on_a_disk_that_ignores_case(jit, tmp_path):
+    from zeropoint.kernels.numba.pool import launch_parts
+
+    kernel = jit.compiled(allocate)
+    for dtype in np.int8, np.uint8:
+        launch_parts(kernel, 1, 5, np.zeros(1, dtype))
+    assert len({path.name.lower() for path in tmp_path.rglob("*.nbc")}) == 2
+
+
 CHANGED_HELPER = """
 import numpy as np
 from zeropoint import functional as F

@@ -5,6 +5,7 @@ a float as its bits, and an array as its address and then its shape.
 """
 
 import functools
+import hashlib
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +61,9 @@ def _entry_point(kernel: compiled, kinds: str) -> CFunc:
         (function := kept(CFunc(entry, signature, {}, dict(OPTIONS)), entry, cache)).compile()
         return function
 
-    return with_disk_cache(entry, f"{name}.{kinds}", compile_it)
+    # Some disks ignore case, by which alone the kinds int8 and uint8 differ.
+    variant = hashlib.sha256(f"{name}.{kinds}".encode()).hexdigest()[:12]
+    return with_disk_cache(entry, f"{kernel.function.__name__}.{variant}", compile_it)
 
 
 @intrinsic(prefer_literal=True)

@@ -81,7 +81,8 @@ class _Cache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         rtsys.initialize(context)
-        return self._load_overload(signature, context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
 
 def kept(compiler: Any, function: Callable[..., Any], cache: bool) -> Any:

@@ -55,7 +55,7 @@ def linear_input_gradient(gradient: np.ndarray, weight: Matrix) -> np.ndarray:
     if isinstance(weight, QuantizedMatrix):
         integer_matmul.input_gradient(as_rows(gradient), weight, result)
     elif _suits_gemm(weight):
-        gemm.gemm(result, as_rows(gradient), _stored(weight), False, NOTHING, NOTHING)
+        launch(gemm.gemm, result, as_rows(gradient), _stored(weight), False, NOTHING, NOTHING)
     else:
         return in_numpy(matmul.linear_input_gradient, gradient, weight)
     return result
@@ -90,7 +90,7 @@ def embedding(ids: np.ndarray, weight: Matrix) -> np.ndarray:
 def dequantize_into(out: np.ndarray, weight: Matrix) -> None:
     if (values := _stored(weight)) is None or out.shape[1] % LANES:
         return in_numpy(matmul.dequantize_into, out, weight)
-    _widen_rows(out, values, np.arange(len(out)))
+    launch(_widen_rows, out, values, np.arange(len(out)))
 
 
 def _suits_gemm(weight: Matrix) -> bool:
