@@ -48,12 +48,16 @@ def test_optional_parameters_may_come_before_the_other_keywords(now, is_kept):
     assert surface.is_kept("f(a, **more)", {now}) == is_kept
 
 
-def test_the_objects_that_calls_hand_out_have_their_documented_parts():
+def test_the_objects_that_calls_hand_out_have_their_documented_parts(tmp_path):
     model = tiny_model()
     assert model.tokenizer.decode(model.tokenizer.encode("Hi")) == "Hi"
     assert model.config["model_type"] == "llama" and model.generation_config == {}
     model([[1, 2]], cache=(cache := model.new_cache()))
     assert cache.nbytes > 0
+    cache.copy().save(path=tmp_path / "cache")
+    assert model.load_cache(tmp_path / "cache").nbytes > 0
+    fields = "text token_ids logprobs top_logprobs finish_reason tool_calls reasoning"
+    assert vars(model.complete("Hi", max_new_tokens=1)).keys() >= set(fields.split())
 
     class Stop(Callback):
         def on_epoch(self, loop):

@@ -10,12 +10,13 @@ from numpy.lib import format as npy
 from zeropoint.api.bert import Bert
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, with_model
+from zeropoint.cli.options import PathsCommand, data_flag, encoding_flag, with_model, without
 from zeropoint.data.files import select_data
 from zeropoint.data.labelled import read_row_texts
 from zeropoint.hub.folders import checked_path, staged_file
 
 
+@without("--gguf-file")
 @click.command("embed", cls=PathsCommand)
 @with_model
 @data_flag()

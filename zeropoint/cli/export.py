@@ -8,11 +8,12 @@ import click
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError, printable
 from zeropoint.base.notices import size_text
-from zeropoint.cli.options import with_model
+from zeropoint.cli.options import with_model, without
 from zeropoint.hub.folders import checked_path
 from zeropoint.hub.layout import is_gguf
 
 
+@without("--num-slots")
 @click.command("export")
 @with_model
 @click.option("--out", required=True, metavar="FILE.gguf", help="The file to write or replace.")

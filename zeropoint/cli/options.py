@@ -54,6 +54,16 @@ loading_flags = together(
 )
 
 
+def without(name: str) -> Callable[[click.Command], click.Command]:
+    """Take from a finished command a flag of a shared group, which it has no use for."""
+
+    def drop(command: click.Command) -> click.Command:
+        command.params = [flag for flag in command.params if name not in flag.opts]
+        return command
+
+    return drop
+
+
 def class_of(config: Settings) -> type[Pretrained]:
     """The class that runs a config. Only that one is imported."""
     return getattr(zeropoint, kind_of(config).class_name)
@@ -68,8 +78,10 @@ def with_model(command: Command) -> Command:
     @together(click.argument("model"), loading_flags)
     @functools.wraps(command)
     def run(model: str, **flags: Any) -> Any:
-        where = {key: flags.pop(key) for key in ("base", "revision", "subfolder", "gguf_file")}
-        dtype, num_slots = flags.pop("dtype"), flags.pop("num_slots")
+        where = {
+            key: flags.pop(key, None) for key in ("base", "revision", "subfolder", "gguf_file")
+        }
+        dtype, num_slots = flags.pop("dtype"), flags.pop("num_slots", None)
 
         def load(kind: type[Pretrained] | None = None) -> Pretrained:
             found = checkpoint.find(model, **where)

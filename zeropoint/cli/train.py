@@ -9,7 +9,7 @@ from zeropoint.api import presets
 from zeropoint.api.language_model import ZeroPoint
 from zeropoint.base.errors import ZeroPointError
 from zeropoint.base.notices import notice
-from zeropoint.cli.options import PathsCommand, data_flag, training_flags
+from zeropoint.cli.options import PathsCommand, data_flag, training_flags, without
 from zeropoint.data import Data
 from zeropoint.distributed import world
 from zeropoint.distributed.data_parallel import broadcast_checkpoint
@@ -20,6 +20,7 @@ from zeropoint.training.finetune import Output, finetune
 from zeropoint.training.run_folder import RunFolder
 
 
+@without("--pair-column")
 @click.command("train", cls=PathsCommand)
 @data_flag(required=False)
 @click.option(
