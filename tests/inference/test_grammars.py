@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import jsonschema
 import numpy as np
@@ -9,6 +10,7 @@ import pydantic
 import pytest
 
 from tests.text import small_tokenizers
+from tests.tiny import tiny_model
 from zeropoint import ZeroPointError
 from zeropoint.inference.constraints import compile_constraint, grammar_of
 from zeropoint.text.token_bytes import token_bytes
@@ -125,3 +127,10 @@ def test_what_cant_be_enforced_is_refused(option, cause):
 def test_a_vocabulary_that_lacks_a_character_is_named(option):
     with pytest.raises(ZeroPointError, match=r"tokens can(no|')?t? spell"):
         list(draw(small_tokenizers.characters(), **option))
+
+
+def test_without_llguidance_the_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "zeropoint.inference.constraints", raising=False)
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(ZeroPointError, match="Install the `constraints` extra"):
+        tiny_model().generate("a", choices=["b"])

@@ -8,6 +8,7 @@ from zeropoint.base.errors import ZeroPointError
 
 _EXTRAS = {"numba": "fast", "matplotlib": "plot", "mpi4py": "mpi", "gguf": "gguf"}
 _EXTRAS |= {"pyarrow": "parquet", "starlette": "serve", "uvicorn": "serve"}
+_EXTRAS |= {"llguidance": "constraints"}
 
 
 def is_installed(package: str) -> bool:

@@ -12,17 +12,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-import llguidance
 import numpy as np
 
 from zeropoint.base import checks
 from zeropoint.base.errors import ZeroPointError, listing
 from zeropoint.base.notices import size_text
+from zeropoint.base.optional import require
 from zeropoint.base.settings import TOO_DEEP, parse_json
 from zeropoint.text.token_bytes import token_bytes
 from zeropoint.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import llguidance
+else:
+    llguidance = require("llguidance", "A JSON schema, a regex or a list of choices")
 
 MAX_GRAMMAR_BYTES = 200_000
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
