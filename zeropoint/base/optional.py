@@ -25,5 +25,5 @@ def require(module: str, purpose: str) -> ModuleType:
         extra = _EXTRAS[package]
         raise ZeroPointError(
             f"{purpose} needs {package}, which did not load ({error}). Install the `{extra}` "
-            f'extra: pip install ".[{extra}]" in the ZeroPoint folder.'
+            f'extra: in a clone of ZeroPoint, pip install ".[{extra}]".'
         ) from error

@@ -50,7 +50,7 @@ def command(
 ) -> None:
     """Round MODEL's weights to 4 or 8 bits, and say how far it then is from the original.
 
-    With --data, the rounding is calibrated on that text, and loses much less.
+    With --data, the rounding is calibrated on that text, and loses much less on text like it.
     """
     plan, folder = Plan(**flags), RunFolder(out)
     source_of = click.get_current_context().get_parameter_source
