@@ -81,6 +81,15 @@ def test_a_stopped_study_goes_on_and_replaces_nothing_else(
     audit.verify(finished)
 
 
+@pytest.mark.parametrize(("commit", "left"), [("old", 1), ("new", 0)])
+def test_the_runs_of_another_commit_are_replaced(commit, left, monkeypatch):
+    run = {"study": "a", "software": {"commit": "old"}}
+    results = Results({"plan": {"a": {}}, "facts": {"a": {}}, "runs": [run]})
+    monkeypatch.setattr("zeropoint.audit.results._commit", lambda: commit)
+    results.keep_study("a", {}, {}, replace=True)
+    assert len(results.runs()) == left
+
+
 def test_there_is_nothing_to_replace_it_with(finished, documents):
     with pytest.raises(ZeroPointError, match=r"can't be replaced\. No model was given"):
         audit.compare(finished, documents, replace_converted=True)

@@ -42,7 +42,7 @@ def compare(
     `arms` join the standard four in the first two studies. The third scores the model `converted`
     on the test documents of `data`, and on `prose` if that is given. `encoding` is that of their
     files, where it is not recognised. With `replace_converted`, a third study in `out` that had
-    another model, plan or text is run anew.
+    another model, plan, text or commit is run anew.
     """
     plan, compared = plans.QUICK if quick else plans.FULL, [*STANDARD, *arms]
     if not all(isinstance(arm, Arm) for arm in arms):
