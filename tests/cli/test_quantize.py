@@ -62,6 +62,15 @@ def test_an_input_that_is_nearly_silent_in_the_data_takes_no_large_error():
     assert drift[:, 0].std() < drift[:, 1:].std()
 
 
+def test_a_model_with_a_template_is_judged_in_a_chat():
+    model = tiny_model()
+    model.tokenizer.set_templates({"default": "say {{ messages[0].content }}:"})
+    rows, given = texts.written_by(model, 0)
+    assert {model.tokenizer.decode(row[:given].tolist()) for row in rows} == {"say Write a story.:"}
+    model.tokenizer.set_templates({"default": "{{ raise_exception('No system prompt') }}"})
+    assert len(set(texts.written_by(model, 0)[0][:, 1])) > 1
+
+
 def test_harm_on_other_text_is_named(folder, monkeypatch, caplog):
     invoke("model", "--out", "good", "--data", "text.txt", *FEW)
     assert "did harm" not in caplog.text
@@ -75,7 +84,7 @@ def test_the_divergence_is_that_of_the_saved_model(model_type, tmp_path, monkeyp
     (original := tiny_model(model_type)).save_pretrained(tmp_path / "model")
     ids = random_ids(4, 12)
     monkeypatch.setattr(texts, "from_data", lambda *_: (random_ids(8, 16), ids))
-    monkeypatch.setattr(texts, "written_by", lambda *_: ids[:2, :7])
+    monkeypatch.setattr(texts, "written_by", lambda *_: (ids[:2, :7], 1))
     data = None if model_type == "gemma4_text" else [{"text": TEXT}]
     model, found = run.quantize_model(checkpoint.find(tmp_path / "model"), data, run.Plan())
     model.save_pretrained(tmp_path / "out", dtype="int4")

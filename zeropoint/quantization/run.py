@@ -93,12 +93,10 @@ def quantize_model(found: Checkpoint, data: Data | None, plan: Plan) -> tuple[Ze
     model = ZeroPoint._load(found, plan.dtype, None)
     original = _Original(model, found, DTYPES[plan.dtype])
     kept, held_out = np.zeros((2, 0, 1), np.int64) if data is None else _read(model, data, plan)
-    written = texts.written_by(model, plan.seed)
+    written, given = texts.written_by(model, plan.seed)
     ids = texts.stacked(written, held_out)
-    own, other = (
-        np.s_[: len(written), : written.shape[1]],
-        np.s_[len(written) :, : held_out.shape[1]],
-    )
+    own = np.s_[: len(written), given - 1 : written.shape[1]]
+    other = np.s_[len(written) :, : held_out.shape[1]]
     with using_threads(), no_grad():
         plain = None if data is None else _Reading(model, model.model(ids[: len(written)]).data)
         hidden = _round_blocks(model, original, kept, ids, DTYPES[plan.dtype])

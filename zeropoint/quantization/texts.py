@@ -1,5 +1,7 @@
 """The sequences that rounding is calibrated on, and those that it is judged on."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from zeropoint.api.language_model import ZeroPoint
@@ -8,6 +10,7 @@ from zeropoint.data import Examples
 
 _HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.1, 4
 _WRITTEN = 128  # tokens in each row that a model writes itself
+_REQUEST = "Write a story."
 
 
 def from_data(
@@ -49,14 +52,29 @@ def stacked(*parts: np.ndarray) -> np.ndarray:
     return np.vstack([np.pad(part, ((0, 0), (0, time - part.shape[1]))) for part in parts])
 
 
-def written_by(model: ZeroPoint, seed: int) -> np.ndarray:
-    """Rows that `model` samples, each after a random token."""
+def written_by(model: ZeroPoint, seed: int) -> tuple[np.ndarray, int]:
+    """Rows that `model` samples, and how many tokens of each it was given.
+
+    They are replies if it can chat, or else each follows a random token.
+    """
     rng, cache = np.random.default_rng(seed), model.new_cache(_HELD_OUT_ROWS)
     start = model.tokenizer.markers[0] if model.tokenizer else []
     first = rng.integers(len(model.lm_head.weight), size=_HELD_OUT_ROWS)
-    ids = new = np.array([[*start, token] for token in first])
-    while ids.shape[1] < min(_WRITTEN, model.context or _WRITTEN):
+    request = _request(model)
+    ids = new = np.array([request or [*start, token] for token in first])
+    given, length = ids.shape[1], ids.shape[1] + _WRITTEN
+    while ids.shape[1] < min(length, model.context or length):
         logits = model(new, cache=cache).data[:, -1:]
         new = (logits + rng.gumbel(size=logits.shape)).argmax(axis=-1)
         ids = np.hstack([ids, new])
-    return ids
+    return ids, given
+
+
+def _request(model: ZeroPoint) -> list[int]:
+    """The start of a chat. None of it if there is no template that takes it, or no room."""
+    if model.tokenizer and model.tokenizer.chat_template is not None:
+        with suppress(ZeroPointError):
+            ids = model._prompter().chat([{"role": "user", "content": _REQUEST}]).ids
+            if model.context is None or 2 * len(ids) <= model.context:
+                return list(ids)
+    return []
