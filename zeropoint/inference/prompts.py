@@ -101,7 +101,7 @@ class Replier:
             ids,
             options,
             {*self.end_tokens, *(prompt.ends_of_turn or ())},
-            tokenizer.vocab_size,
+            tokenizer.size_within(len(self.model.head.weight)),
             index,
             self.alternatives,
             None if self.constraint is None else self.constraint.copy(),

@@ -93,6 +93,12 @@ class Tokenizer:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(text.encode())
 
+    def size_within(self, rows: int) -> int:
+        """How many of a model's `rows` are not spare. It is quick where the last one is a token."""
+        return (
+            rows if self.backend.id_to_token(rows - 1) is not None else min(rows, self.vocab_size)
+        )
+
     @cached_property
     def vocab_size(self) -> int:
         """The largest id plus one."""
