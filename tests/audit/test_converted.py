@@ -85,7 +85,7 @@ def test_a_stopped_study_goes_on_and_replaces_nothing_else(
 def test_the_runs_of_another_commit_are_replaced(commit, left, monkeypatch):
     run = {"study": "a", "software": {"commit": "old"}}
     results = Results({"plan": {"a": {}}, "facts": {"a": {}}, "runs": [run]})
-    monkeypatch.setattr("zeropoint.audit.results._commit", lambda: commit)
+    monkeypatch.setattr("zeropoint.audit.results._software", lambda: {"commit": commit})
     results.keep_study("a", {}, {}, replace=True)
     assert len(results.runs()) == left
 

@@ -70,9 +70,9 @@ class Results:
         """Note what a study is run with. With `replace`, runs made otherwise are set aside."""
         earlier = {"plan": self.plan.get(study), "facts": self.facts(study)}
         runs = self.runs(study=study)
-        is_other_code = any(run["software"].get("commit") != _commit() for run in runs)
         is_other_study = earlier != _plain({"plan": plan, "facts": facts})
-        if replace and runs and (is_other_study or is_other_code):
+        commits = {run["software"].get("commit") for run in runs}
+        if replace and runs and (is_other_study or commits != {_software()["commit"]}):
             self.values.setdefault("replaced", []).append(earlier | {"runs": runs})
             self.values["runs"] = [run for run in self.runs() if run["study"] != study]
             notice(f'The {len(runs)} earlier runs of the {study} study are kept as "replaced".')
