@@ -62,8 +62,8 @@ class Losses(NamedTuple):
     """What rounding lost on text that the model wrote. The rest is known only with data."""
 
     written: Divergence
-    written_if_plain: Divergence | None = None
-    held_out: Divergence | None = None
+    written_if_plain: Divergence | None
+    held_out: Divergence | None
 
 
 def divergence(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Divergence:
@@ -92,21 +92,21 @@ def quantize_model(found: Checkpoint, data: Data | None, plan: Plan) -> tuple[Ze
         )
     model = ZeroPoint._load(found, plan.dtype, None)
     original = _Original(model, found, DTYPES[plan.dtype])
-    kept, held_out = np.zeros((2, 0, 1), np.int64) if data is None else _read(model, data, plan)
+    no_rows = np.zeros((0, 1), np.int64)
+    kept, held_out = (no_rows, no_rows) if data is None else _read(model, data, plan)
     written, given = texts.written_by(model, plan.seed)
     ids = texts.stacked(written, held_out)
     own = np.s_[: len(written), given - 1 : written.shape[1]]
     other = np.s_[len(written) :, : held_out.shape[1]]
     with using_threads(), no_grad():
-        plain = None if data is None else _Reading(model, model.model(ids[: len(written)]).data)
+        plain = None if data is None else _reading(model, ids[: len(written)])
         hidden = _round_blocks(model, original, kept, ids, DTYPES[plan.dtype])
-        exact, rounded = _Reading(model, hidden), _Reading(model, model.model(ids).data)
-        exact.head.weight = Parameter(original.values(model.lm_head.weight))
-        losses = Losses(exact.against(rounded, ids, own))
-        if plain:
-            losses = Losses(
-                losses.written, exact.against(plain, ids, own), exact.against(rounded, ids, other)
-            )
+        exact, rounded = _Reading(original.copy_of(model.lm_head), hidden), _reading(model, ids)
+        losses = Losses(
+            written=exact.against(rounded, ids, own),
+            written_if_plain=exact.against(plain, ids, own) if plain else None,
+            held_out=exact.against(rounded, ids, other) if len(held_out) else None,
+        )
     if not all(np.isfinite(x.kl) for x in losses if x):
         raise ZeroPointError(f"{found.source.name} gives logits that are not finite.")
     return model, losses
@@ -124,6 +124,12 @@ class _Original:
     def values(self, parameter: Parameter) -> np.ndarray:
         name, written = self._places[id(parameter)]
         return np.asarray(self._names.oriented(name, self._files.read(written)), np.float32, "C")
+
+    def copy_of(self, layer: Linear) -> Linear:
+        """A second layer, with the stored weight."""
+        result = copy.copy(layer)
+        result.weight = Parameter(self.values(layer.weight))
+        return result
 
     @contextmanager
     def restored(self, *parts: Module) -> Iterator[None]:
@@ -161,9 +167,9 @@ def _read(model: ZeroPoint, data: Data, plan: Plan) -> tuple[np.ndarray, np.ndar
 
 
 def _round_blocks(
-    model: ZeroPoint, original: _Original, kept: np.ndarray, held_out: np.ndarray, dtype: np.dtype
+    model: ZeroPoint, original: _Original, kept: np.ndarray, judged: np.ndarray, dtype: np.dtype
 ) -> np.ndarray:
-    """Round each block anew. Return the original's last hidden states for `held_out`."""
+    """Round each block anew. Return the original's last hidden states for `judged`."""
     decoder = model.model
 
     def embedded() -> np.ndarray:
@@ -178,15 +184,16 @@ def _round_blocks(
 
     seen = embedded()
     with original.restored(*(x for x in vars(decoder).values() if isinstance(x, Module))):
-        context = whole_rows(*held_out.shape)
-        return decoder.hidden_states(held_out, context, blocks(embedded(), seen)).data
+        context = whole_rows(*judged.shape)
+        return decoder.hidden_states(judged, context, blocks(embedded(), seen)).data
 
 
+@dataclass(frozen=True)
 class _Reading:
     """A model's last `hidden` states (rows, time, width), and the output layer that reads them."""
 
-    def __init__(self, model: ZeroPoint, hidden: np.ndarray) -> None:
-        self.head, self.hidden = copy.copy(model.lm_head), hidden
+    head: Linear
+    hidden: np.ndarray
 
     def logits(self, part: tuple[slice, slice]) -> Iterator[np.ndarray]:
         """Those that predict the later tokens in a `part` of the rows, a chunk at a time."""
@@ -197,6 +204,11 @@ class _Reading:
     def against(self, other: "_Reading", ids: np.ndarray, part: tuple[slice, slice]) -> Divergence:
         targets = _chunks(ids[part][:, 1:].ravel())
         return divergence(zip(self.logits(part), other.logits(part), targets, strict=True))
+
+
+def _reading(model: ZeroPoint, ids: np.ndarray) -> _Reading:
+    """That of the model as it is now."""
+    return _Reading(model.lm_head, model.model(ids).data)
 
 
 def _chunks(tokens: np.ndarray) -> list[np.ndarray]:
